@@ -1,0 +1,22 @@
+"""The choices that shape emitted text, and the names of the targets."""
+
+from dataclasses import dataclass
+
+from torchlower.errors import LoweringError
+
+TARGETS = ("raw", "torch", "linalg-on-tensors", "tosa", "stablehlo")
+
+
+def canonical_target(target: object) -> str:
+    """The name in `TARGETS` for any spelling of it, or for an `OutputType`."""
+    name = str(getattr(target, "value", target)).lower().replace("_", "-")
+    name = "linalg-on-tensors" if name == "linalg" else name
+    if name not in TARGETS:
+        raise LoweringError(f"unknown target {target!r}; the targets are {', '.join(TARGETS)}", "options")
+    return name
+
+
+@dataclass(frozen=True)
+class TargetOptions:
+    assertions: bool = True  # emit run-time checks of the program's assumptions on sizes
+    narrow_f64: bool = False  # the user's consent to compute in f32 on a target that has no f64

@@ -1,0 +1,1 @@
+"""Rewrites from IR to IR. Each takes a graph and returns a new one."""

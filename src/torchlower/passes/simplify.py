@@ -1,0 +1,91 @@
+"""Constant folding, exact algebraic identities, and the merging of repeated nodes, in one sweep."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from torchlower.ir import Graph, Node, Value, ops
+from torchlower.ir.builder import Builder, building, current
+from torchlower.ir.interpreter import evaluate
+from torchlower.ir.primitives import EFFECTS, POINTWISE
+from torchlower.ir.sizes import is_static
+from torchlower.passes import identities
+from torchlower.passes.rewrite import inline, remove_dead_nodes
+
+SMALL_CONSTANT = 64  # elements; such a constant is compared by value, and may come from folding anything
+PORTABLE_FOLD_LIMIT = 4096
+
+
+def simplify(graph: Graph, *, fold_limit: float = PORTABLE_FOLD_LIMIT) -> Graph:
+    """Constants of more than `fold_limit` elements are left alone, so that a shared weight stays stored once."""
+    return _simplify(graph, None, fold_limit)
+
+
+def _simplify(graph: Graph, parent: Builder | None, fold_limit: float) -> Graph:
+    with building(builder=_SimplifyingBuilder(parent, fold_limit)) as builder:
+        builder.graph.requirements = list(graph.requirements)
+        builder.graph.size_arguments = dict(graph.size_arguments)
+        results = inline(graph, [builder.argument(argument.type) for argument in graph.arguments])
+        return remove_dead_nodes(builder.finish(results))
+
+
+class _SimplifyingBuilder(Builder):
+    """Simplifies each node as it is emitted, so what an identity builds is simplified in its turn."""
+
+    def __init__(self, parent: Builder | None, fold_limit: float) -> None:
+        super().__init__(parent)
+        self._fold_limit = fold_limit
+        self._known: dict[Hashable, tuple[Value, ...]] = {}
+
+    def emit(self, op: str, operands: Any, attrs: dict[str, Any], types: Any = None) -> tuple[Value, ...]:
+        operands = tuple(operands)
+        key = (op, operands, _constant_key(attrs["value"]) if op == "constant" else _freeze(attrs))
+        if key not in self._known:
+            self._known[key] = self._simplified(op, operands, attrs, types)
+        return self._known[key]
+
+    def _simplified(self, op: str, operands: tuple[Value, ...], attrs: dict[str, Any], types: Any) -> tuple[Value, ...]:
+        regions = {n: _simplify(a, current(), self._fold_limit) for n, a in attrs.items() if isinstance(a, Graph)}
+        results = super().emit(op, operands, {**attrs, **regions} if regions else attrs, types)
+        node = self.graph.nodes[-1]
+        if op == "assert" and ops.splat_of(operands[0]) is True:
+            self.graph.nodes.pop()
+        if op == "constant" or op in EFFECTS:
+            return results
+        replacement = self._fold(node)
+        if replacement is None and len(results) == 1:
+            identity: Callable[[Node], Value | None] | None = identities.BY_PRIMITIVE.get(op)
+            better = identity(node) if identity else None
+            if better is None and op in POINTWISE:
+                better = identities.compute_before_broadcast(node)
+            replacement = None if better is None else [better]
+        return results if replacement is None else tuple(replacement)
+
+    def _fold(self, node: Node) -> Sequence[Value] | None:
+        if node.regions or node.op in ("custom_call", "size_value"):
+            return None
+        if not all(operand.produced_by("constant") for operand in node.operands):
+            return None
+        if not all(r.type.is_static for r in node.results) or not is_static(*node.attrs.get("starts", ())):
+            return None
+        arrays = [operand.node["value"] for operand in node.operands if operand.node]
+        read, written = sum(array.size for array in arrays), sum(result.numel for result in node.results)
+        grows = written > (read if node.op == "broadcast" else max(read, SMALL_CONSTANT))
+        if grows or max(array.size for array in [*arrays, np.empty(0)]) > self._fold_limit:
+            return None
+        return [ops.constant(array) for array in evaluate(node, arrays, {})]
+
+
+def _constant_key(array: np.ndarray) -> Hashable:
+    if array.size <= SMALL_CONSTANT:
+        return array.shape, array.dtype, array.tobytes()
+    return array.shape, array.dtype, array.strides, array.__array_interface__["data"][0]
+
+
+def _freeze(attr: Any) -> Hashable:
+    if isinstance(attr, dict):
+        return tuple((name, _freeze(item)) for name, item in attr.items())
+    if isinstance(attr, np.ndarray):
+        return _constant_key(attr)
+    return tuple(map(_freeze, attr)) if isinstance(attr, list) else attr

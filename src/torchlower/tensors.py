@@ -1,0 +1,35 @@
+"""Between PyTorch's tensors and types and the IR's, with no copy."""
+
+import numpy as np
+import torch
+
+from torchlower.errors import UnsupportedError
+from torchlower.ir import DType
+from torchlower.ir.types import integer_type
+
+TORCH_DTYPES = {dtype: getattr(torch, dtype.value) for dtype in DType}
+_IR_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+_NOT_IN_NUMPY = (DType.BF16, DType.F8E4M3, DType.F8E5M2)
+
+
+def ir_dtype(dtype: torch.dtype) -> DType:
+    if dtype not in _IR_DTYPES:
+        raise UnsupportedError(f"the element type {dtype} is not supported")
+    return _IR_DTYPES[dtype]
+
+
+def to_array(tensor: torch.Tensor) -> np.ndarray:
+    dtype = ir_dtype(tensor.dtype)
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+    if dtype in _NOT_IN_NUMPY:
+        return tensor.view(TORCH_DTYPES[integer_type(dtype.bits)]).numpy().view(dtype.numpy)
+    return tensor.numpy()
+
+
+def to_tensor(array: np.ndarray) -> torch.Tensor:
+    """Copies only an array that is read-only or not contiguous."""
+    array = np.require(array, requirements="CW")
+    dtype = DType.of(array)
+    if dtype in _NOT_IN_NUMPY:
+        return torch.from_numpy(array.view(integer_type(dtype.bits).numpy)).view(TORCH_DTYPES[dtype])
+    return torch.from_numpy(array)
