@@ -1,0 +1,169 @@
+"""Compiles Linalg, TOSA or Torch-dialect text with IREE in this process, and runs it."""
+
+import functools
+import re
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import iree.runtime as hal
+import numpy as np
+import torch
+from iree.compiler.api import Output, Session, Source
+
+from torchlower.errors import ArgumentError, LoweringError
+from torchlower.ir import DType, TensorType
+from torchlower.tensors import to_array, to_tensor
+
+_FLAGS = {
+    "--iree-input-demote-f64-to-f32": "false",
+    "--iree-opt-strip-assertions": "false",
+    "--iree-vm-emit-polyglot-zip": "false",
+}
+_HOST_FLAGS = {
+    "--iree-hal-target-device": "local",
+    "--iree-hal-local-target-device-backends": "llvm-cpu",
+    "--iree-llvmcpu-target-cpu": "host",
+    "--iree-llvmcpu-debug-symbols": "false",
+}
+_TARGET_FLAGS = {"--iree-hal-target-device", "--iree-hal-target-backends"}
+_ELEMENT_TYPES = {
+    DType.BOOL: "BOOL_8",
+    DType.F8E4M3: "FLOAT_8_E4M3_FN",
+    DType.F8E5M2: "FLOAT_8_E5M2",
+    DType.BF16: "BFLOAT_16",
+}
+_ALIGNMENT = 64  # bytes; IREE reads host memory in place only at such addresses
+_SMALL = 1 << 14  # bytes; a copy of less than this is cheaper than sharing
+_DIAGNOSTIC_LENGTH = 1500  # characters; a diagnostic may print a whole weight
+_FAILED_ASSERTION = re.compile(r"FAILED_PRECONDITION; (.*?)(?:; ?\n|$)", re.DOTALL)
+
+
+class Engine:
+    """`device` is an IREE device URI. `flags` are those of `iree-compile`, and override ours of the same name."""
+
+    targets = ("linalg-on-tensors", "tosa", "torch")
+    static_only = False
+
+    def __init__(self, flags: Sequence[str] = (), device: str = "local-task") -> None:
+        flags = flags.split() if isinstance(flags, str) else list(flags)
+        given = {flag.partition("=")[0] for flag in flags}
+        driver = device.partition(":")[0]
+        self._on_host = driver.startswith("local")
+        defaults = {**_FLAGS, **(_HOST_FLAGS if self._on_host else {"--iree-hal-target-device": driver})}
+        if given & _TARGET_FLAGS:
+            given |= _TARGET_FLAGS
+        self.flags = [f"{name}={value}" for name, value in defaults.items() if name not in given] + flags
+        try:
+            self._device = hal.get_device(device)
+        except (ValueError, RuntimeError) as error:
+            raise LoweringError(f"IREE cannot open the device {device!r}: {error}", "engine") from error
+
+    def load(
+        self,
+        text: str,
+        entry: str,
+        arguments: Sequence[TensorType],
+        results: Sequence[TensorType],
+        weights: Sequence[np.ndarray] = (),
+    ) -> "Executable":
+        module = _compile(text, self.flags)
+        function = module.lookup_function(entry)
+        if function is None:
+            raise LoweringError(f"the module has no public function '{entry}'", "engine")
+        try:
+            context = hal.VmContext(_instance(), [hal.create_hal_module(_instance(), self._device), module])
+        except (ValueError, RuntimeError, IndexError) as error:
+            raise LoweringError(f"IREE cannot load the module: {error}", "engine") from error
+        return Executable(_Memory(self._device, self._on_host), context, function, results, weights)
+
+
+@functools.cache
+def _instance() -> Any:
+    return hal.VmInstance()
+
+
+def _compile(text: str, flags: Sequence[str]) -> Any:
+    diagnostics: list[str] = []
+
+    def record(diagnostic: Any) -> bool:
+        if diagnostic.severity.name == "ERROR":
+            diagnostics.append(f"{diagnostic.message[:_DIAGNOSTIC_LENGTH]} at {diagnostic.location}")
+        return True
+
+    with Session() as session:
+        try:
+            session.set_flags(*flags)
+        except ValueError as error:
+            raise LoweringError(f"IREE refuses its flags: {error}", "engine") from error
+        with session.context.attach_diagnostic_handler(record), session.invocation() as invocation:
+            if not (invocation.parse_source(Source.wrap_buffer(session, text.encode())) and invocation.execute()):
+                raise LoweringError("IREE cannot compile the module:\n" + "\n".join(diagnostics[:3]), "engine")
+            output = Output.open_membuffer()
+            invocation.output_vm_bytecode(output)
+    return hal.VmModule.copy_buffer(_instance(), output.map_memory())
+
+
+@functools.cache
+def _element_type(dtype: DType) -> Any:
+    kind = "COMPLEX" if dtype.is_complex else "FLOAT" if dtype.is_float else "INT"
+    return getattr(hal.HalElementType, _ELEMENT_TYPES.get(dtype) or f"{kind}_{dtype.bits}")
+
+
+class _Memory:
+    """Moves arrays to and from one device, in place where the device is the host."""
+
+    def __init__(self, device: Any, on_host: bool) -> None:
+        self._device, self._allocator, self._on_host = device, device.allocator, on_host
+        self._kind = int(hal.MemoryType.DEVICE_LOCAL) | (int(hal.MemoryType.HOST_VISIBLE) if on_host else 0)
+        self._usage = int(hal.BufferUsage.DEFAULT) | (int(hal.BufferUsage.MAPPING) if on_host else 0)
+
+    def upload(self, array: np.ndarray, *, borrow: bool) -> Any:
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        if borrow and self._on_host and data.size >= _SMALL and data.ctypes.data % _ALIGNMENT == 0:
+            buffer = self._allocator.import_host_allocation(data, self._kind, self._usage)
+        else:
+            buffer = self._allocator.allocate_buffer_copy(self._kind, self._usage, self._device, data)
+        return hal.HalBufferView(buffer, array.shape, _element_type(DType.of(array)))
+
+    def download(self, view: Any, dtype: DType) -> np.ndarray:
+        shape, size = view.shape, view.byte_length
+        if size == 0:
+            return np.empty(shape, dtype.numpy)
+        if self._on_host:
+            data = view.map().asarray([size], np.dtype(np.uint8))
+        else:
+            data = hal.DeviceArray(
+                self._device, hal.HalBufferView(view.get_buffer(), [size], hal.HalElementType.UINT_8)
+            )
+            data = data.to_host()
+        return data.view(dtype.numpy).reshape(shape)
+
+
+class Executable:
+    def __init__(
+        self, memory: _Memory, context: Any, function: Any, results: Sequence[TensorType], weights: Sequence[np.ndarray]
+    ) -> None:
+        self._memory, self._context, self._function = memory, context, function
+        self._result_types = [result.dtype for result in results]
+        self._weights = [memory.upload(weight, borrow=False) for weight in weights]
+        self._lock = threading.Lock()  # a context runs one call at a time
+
+    def __call__(self, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        arrays = [to_array(argument) for argument in arguments]
+        views = self._weights + [self._memory.upload(array, borrow=True) for array in arrays]
+        inputs, outputs = hal.VmVariantList(len(views)), hal.VmVariantList(len(self._result_types))
+        for view in views:
+            inputs.push_ref(view.ref)
+        try:
+            with self._lock:
+                self._context.invoke(self._function, inputs, outputs)
+        except (RuntimeError, ValueError) as error:
+            if failed := _FAILED_ASSERTION.search(str(error)):
+                raise ArgumentError(failed[1]) from None
+            raise
+        results = []
+        for position, dtype in enumerate(self._result_types):
+            array = self._memory.download(outputs.get_as_object(position, hal.HalBufferView), dtype)
+            results.append(to_tensor(array.copy()))
+        return results

@@ -1,0 +1,91 @@
+"""Rewrites a graph into the primitives, and the forms of them, that have a translation."""
+
+from collections.abc import Callable, Mapping
+
+from torchlower.ir import DType, Graph, Node, Value, ops, sizes
+from torchlower.ir.builder import emit
+from torchlower.ir.primitives import ELEMENTWISE, free_axes
+from torchlower.options import TargetOptions
+from torchlower.passes.doubling import scan_by_doubling
+from torchlower.passes.inline import inline_composites
+from torchlower.passes.rewrite import Replacement, copy_node, rewrite
+from torchlower.passes.simplify import simplify
+from torchlower.passes.split_complex import split_complex
+from torchlower.targets.linalg import named, searches
+from torchlower.targets.linalg.elementary import EXPANSIONS
+
+_LONGEST_SUM = 1 << 16  # terms; one f32 accumulator loses too much of a longer sum
+_BLOCK = 1 << 10
+
+Forms = Mapping[str, Callable[..., Replacement]]
+
+
+def legalize(graph: Graph, options: TargetOptions) -> Graph:
+    graph = rewrite(split_complex(inline_composites(graph)), _compute_in_f32, stage="linalg")
+    graph = simplify(rewrite(graph, _expand, stage="linalg"))
+    # Simplifying may fold a complex result into a constant, and would undo the named operations' forms.
+    return rewrite(split_complex(graph), _name, stage="linalg")
+
+
+def _is_narrow(dtype: DType) -> bool:
+    return dtype.compute is not dtype
+
+
+def _compute_in_f32(node: Node, operands: list[Value]) -> Replacement:
+    """Floats narrower than f32 are only moved, multiplied in a named operation, and converted to and from f32."""
+    if node.op == "convert":
+        ends = (operands[0].dtype, node["dtype"])
+        if any(map(_is_narrow, ends)) and DType.F32 not in ends:
+            return emit("convert", emit("convert", operands[0], dtype=DType.F32), dtype=node["dtype"])
+    computes = node.op in ELEMENTWISE or node.op == "sort" or node.attrs.get("combiner", "set") != "set"
+    if not computes or not _is_narrow(operands[0].dtype):
+        return None
+    results = copy_node(node, [ops.convert(x, x.dtype.compute) for x in operands])
+    return [ops.convert(new, old.dtype) for new, old in zip(results, node.results, strict=True)]
+
+
+def _expand(node: Node, operands: list[Value]) -> Replacement:
+    if operands and (function := EXPANSIONS.get(operands[0].dtype, {}).get(node.op)):
+        return function(*operands)
+    return _EXPANDED[node.op](node, *operands) if node.op in _EXPANDED else None
+
+
+def _name(node: Node, operands: list[Value]) -> Replacement:
+    return _NAMED[node.op](node, *operands) if node.op in _NAMED else None
+
+
+def _arg_reduce(node: Node, x: Value) -> Value:
+    """Two plain reductions, which an engine may vectorize and reorder."""
+    axis = node["axis"]
+    wins = ops.eq(x, ops.reduce(x, node["combiner"], axis, keepdim=True))
+    if x.dtype.is_float:
+        wins |= ops.is_nan(x)
+    return ops.reduce_min(ops.where(wins, ops.iota(x.shape, axis), x.shape[axis] - 1), axis)
+
+
+def _scan(node: Node, x: Value) -> Value:
+    return scan_by_doubling([x], node["axis"], lambda a, b: [emit(node["combiner"], a[0], b[0])])[0]
+
+
+def _sum_in_blocks(node: Node, x: Value) -> Value | None:
+    """A dynamic sum is taken to be long if it is of a whole tensor."""
+    axes, kept = node["axes"], free_axes(x.rank, node["axes"])
+    count = ops.reduced_count(x, axes)
+    short = sizes.at_most(count, _LONGEST_SUM)
+    if node["combiner"] != "add" or x.dtype is not DType.F32 or short or (short is None and kept):
+        return None
+    blocks = sizes.ceil_div(count, _BLOCK)
+    rows = ops.reshape(ops.transpose(x, [*kept, *axes]), [*node.result.shape, count])
+    padded = ops.pad_axis(rows, -1, 0, blocks * _BLOCK - count)
+    whole = emit("reshape", padded, shape=(*node.result.shape, blocks, _BLOCK))
+    return ops.reduce_sum(ops.reduce_sum(whole, -1), -1)
+
+
+_EXPANDED: Forms = {
+    "arg_reduce": _arg_reduce,
+    "scan": _scan,
+    "reduce": _sum_in_blocks,
+    "sort": searches.legal_sort,
+    "scatter": searches.legal_scatter,
+}
+_NAMED: Forms = {"dot_general": named.legal_product, "conv": named.legal_convolution, "window": named.legal_window}

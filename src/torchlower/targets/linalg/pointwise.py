@@ -1,0 +1,150 @@
+"""Sources, elementwise operations and the other primitives that are a recipe for each element."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from torchlower.ir import DType, Node, sizes
+from torchlower.ir.primitives import COMPARISONS, POINTWISE, free_axes, identity_of
+from torchlower.targets.linalg.function import Body, Coordinate, FunctionWriter, Position, Tensor, uniform
+from torchlower.targets.linalg.scalars import ScalarWriter, scalar_type, signless, type_of
+from torchlower.targets.linalg.translations import translates
+from torchlower.targets.writer import SSA
+
+HOST_TYPES = (DType.I64, DType.BOOL)  # rank-0 values of these types steer the program, so they stay scalars
+
+_FLOAT = {
+    **{op: f"math.{op}" for op in ("exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf")},
+    **{op: f"math.{op}" for op in ("floor", "ceil", "atan2")},
+    **{op: f"arith.{op}f" for op in ("neg", "add", "sub", "mul", "div", "rem")},
+    "round": "math.roundeven",
+    "abs": "math.absf",
+    "pow": "math.powf",
+    "max": "arith.maximumf",
+    "min": "arith.minimumf",
+}
+_INTEGER = {**{op: f"arith.{op}i" for op in ("add", "sub", "mul", "and", "or", "xor")}, "shift_left": "arith.shli"}
+_BY_SIGN = {"div": "div", "rem": "rem", "max": "max", "min": "min", "shift_right": "shr"}
+
+
+def arithmetic(w: ScalarWriter, op: str, dtype: DType, *operands: SSA) -> SSA:
+    """One elementwise primitive on scalars of `dtype`."""
+    x, sign = operands[0], "u" if dtype.is_unsigned else "s"
+    if op in COMPARISONS:
+        if dtype.is_float:
+            return w.compare("une" if op == "ne" else f"o{op}", x, operands[1], "arith.cmpf")
+        return w.compare(op if op in ("eq", "ne") else sign + op, x, operands[1])
+    if dtype.is_float:
+        return w.apply(_FLOAT[op], *operands)
+    match op:
+        case "neg":
+            return w.apply("arith.subi", w.number(0, dtype), x)
+        case "not":
+            return w.apply("arith.xori", x, w.number(-1, dtype))
+        case "abs":
+            return x if dtype.is_unsigned else w.apply("arith.maxsi", x, arithmetic(w, "neg", dtype, x))
+    return w.apply(_INTEGER.get(op) or f"arith.{_BY_SIGN[op]}{sign}i", *operands)
+
+
+def _convert(w: ScalarWriter, x: SSA, source: DType, target: DType) -> SSA:
+    sign, grows = "u" if source.is_unsigned or source.is_bool else "s", source.bits < target.bits
+    if source.is_float and target.is_float:
+        op = "extf" if grows else "truncf"
+    elif source.is_float:
+        op = "fptoui" if target.is_unsigned else "fptosi"
+    else:
+        op = f"{sign}itofp" if target.is_float else f"ext{sign}i" if grows else "trunci"
+    return w.cast(f"arith.{op}", x, scalar_type(target))
+
+
+def _scalar_operation(w: ScalarWriter, node: Node, operands: Sequence[SSA]) -> SSA:
+    x, source, type = operands[0], node.operands[0].dtype, scalar_type(node.result.dtype)
+    w.location = node.location
+    match node.op:
+        case "select":
+            return w.select(*operands)
+        case "convert":
+            return _convert(w, x, source, node["dtype"])
+        case "bitcast":
+            return w.cast("arith.bitcast", x, type)
+        case "real" | "imag":
+            return w.pure(type, f"complex.{node.op[:2]} {x} : {x.type}")
+        case "complex":
+            return w.pure(type, f"complex.create {x}, {operands[1]} : {type}")
+    return arithmetic(w, node.op, source, *operands)
+
+
+@translates(*POINTWISE)
+def _pointwise(w: FunctionWriter, node: Node, *operands: Tensor) -> Tensor:
+    type = node.result.type
+    if type.dtype in HOST_TYPES and all(x.splat and x.type.dtype in HOST_TYPES for x in operands):
+        return uniform(type, _scalar_operation(w, node, [w.scalar(x) for x in operands]))
+    return Tensor(type, element=lambda body, at: _scalar_operation(body, node, [body.read(x, at) for x in operands]))
+
+
+@translates("constant")
+def _constant(w: FunctionWriter, node: Node) -> SSA | Tensor:
+    value: np.ndarray = node["value"]
+    type = node.result.type
+    if value.size == 1:
+        return Tensor(type, splat=lambda writer: writer.number(value.reshape(()), type.dtype))
+    return w.assign(type_of(type), "arith.constant ", signless(value), f" : {type_of(type)}")
+
+
+@translates("iota")
+def _iota(w: FunctionWriter, node: Node) -> Tensor:
+    type = scalar_type(node["dtype"])
+    return Tensor(node.result.type, element=lambda body, at: body.cast("arith.index_cast", body.coordinate(*at), type))
+
+
+@translates("size_value")
+def _size_value(w: FunctionWriter, node: Node) -> Tensor:
+    return uniform(node.result.type, w.size_scalar(node["size"]))
+
+
+@translates("broadcast")
+def _broadcast(w: FunctionWriter, node: Node, x: Tensor) -> Tensor:
+    def element(body: Body, at: Position) -> SSA:
+        return body.read(x, [None if n == 1 else at[axis] for n, axis in zip(x.type.shape, node["axes"], strict=True)])
+
+    return Tensor(node.result.type, splat=x.splat) if x.splat else Tensor(node.result.type, element=element)
+
+
+@translates("reverse")
+def _reverse(w: FunctionWriter, node: Node, x: Tensor) -> Tensor:
+    def element(body: Body, at: Position) -> SSA:
+        source: list[Coordinate] = list(at)
+        for axis in node["axes"]:
+            source[axis] = body.apply("arith.subi", body.size(x.type.shape[axis] - 1), body.coordinate(at[axis]))
+        return body.read(x, source)
+
+    return Tensor(x.type, element=element)
+
+
+@translates("gather")
+def _gather(w: FunctionWriter, node: Node, x: Tensor, *indices: Tensor) -> Tensor:
+    rank, indexed = indices[0].type.rank, x.type.shape[: len(indices)]
+    # An empty axis has no element to clamp to. It matters only if the result can have elements meanwhile.
+    doubtful = [size for size in indexed if not sizes.at_most(1, size) and size not in node.result.shape]
+
+    def taken(body: Body, at: Position) -> SSA:
+        pairs = zip(indices, indexed, strict=True)
+        places = [body.clamped_index(body.read(index, at[:rank]), body.size(size - 1)) for index, size in pairs]
+        return body.read(x, [*places, *at[rank:]])
+
+    def guarded(body: Body, at: Position) -> SSA:
+        zero = body.number(0, x.type.dtype)
+        occupied = body.compare("sgt", body.size(sizes.product(doubtful)), body.index(0))
+        return body.branch(occupied, [zero.type], lambda: [taken(body, at)], lambda: [zero])[0]
+
+    return Tensor(node.result.type, element=guarded if doubtful else taken)
+
+
+@translates("reduce")
+def _reduce(w: FunctionWriter, node: Node, x: Tensor) -> SSA:
+    rank, dtype = x.type.rank, x.type.dtype
+    source = Tensor(x.type, w.store(x))  # the loops take their bounds from it
+    initial = w.fill(node.result.type, w.number(identity_of(node["combiner"], dtype), dtype))
+    body, total = Body(w), w.fresh(scalar_type(dtype))
+    combined = arithmetic(body, node["combiner"], dtype, body.read(source, range(rank)), total)
+    return w.loop_nest(body, rank, free_axes(rank, node["axes"]), [(initial, total)], [combined])[0]
