@@ -11,3 +11,4 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+    torch.compiler.reset()

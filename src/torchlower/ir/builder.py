@@ -36,7 +36,8 @@ class Builder:
         if self.parent is None:
             raise InvalidIRError(f"{value} belongs to another graph")
         if value not in self.captured:
-            if node := value.produced_by("constant"):
+            node = value.produced_by("constant")
+            if node and node["value"].size == 1:
                 return self.emit("constant", (), node.attrs)[0]
             self.captured[value] = Value(value.type, None, self._scope)
         return self.captured[value]

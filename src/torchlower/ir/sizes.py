@@ -153,14 +153,18 @@ def compute(size: Size, leaf: Callable[[Any], T], combine: Callable[[str, T, T],
     size = normalize(size)
     if isinstance(size, int | SizeSymbol):
         return leaf(size)
+    return combine_parts(size, lambda part: compute(part, leaf, combine), combine)
+
+
+def combine_parts(size: sympy.Expr, part: Callable[[Size], T], combine: Callable[[str, T, T], T]) -> T:
+    """One step of `compute`, for a caller that remembers the parts that it has seen."""
     if size.is_Pow and size.exp.is_Integer and size.exp > 0:
         name, arguments = "mul", [size.base] * int(size.exp)
     elif type(size) in _OPERATION_NAMES:
         name, arguments = _OPERATION_NAMES[type(size)], size.args
     else:
         raise ValueError(f"{size} is not an integer size")
-    parts = [compute(argument, leaf, combine) for argument in arguments]
-    return functools.reduce(lambda a, b: combine(name, a, b), parts)
+    return functools.reduce(lambda a, b: combine(name, a, b), [part(argument) for argument in arguments])
 
 
 _OPERATION_NAMES = {sympy.Add: "add", sympy.Mul: "mul", FloorDiv: "floor_div", Max: "max", Min: "min"}

@@ -91,4 +91,7 @@ class Text:
                 yield from _dense(piece)
 
     def __str__(self) -> str:
-        return "".join(self.chunks())
+        text = ""
+        for chunk in self.chunks():
+            text += chunk  # grows in place, where a join would hold every weight's text twice
+        return text

@@ -59,7 +59,7 @@ def repeat(count: Size, body: Region, initial: Sequence[Value]) -> list[Value]:
 
 
 def composite(
-    name: str, expansion: Callable[..., Any], operands: Sequence[Value], *, kept: bool = False, **attributes: Any
+    name: str, expansion: Callable[..., Any], operands: Sequence[Value], /, *, kept: bool = False, **attributes: Any
 ) -> Any:
     """`expansion(*operands)` as one node. Gives one value if the expansion does, and otherwise a list."""
     single = False

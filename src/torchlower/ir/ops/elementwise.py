@@ -181,7 +181,7 @@ def power(base: Operand, exponent: Operand) -> Value:
 def _integer_power(base: Value, exponent: Value) -> Value:
     result, square = full_like(base, 1), base
     for bit in range(base.dtype.bits - (not base.dtype.is_unsigned)):
-        result = where(ne(exponent & (1 << bit), 0), result * square, result)
+        result = where(ne((exponent >> bit) & 1, 0), result * square, result)
         square = square * square
     return where(exponent < 0, where(eq(abs(base), 1), where(ne(exponent & 1, 0), base, 1), 0), result)
 

@@ -1,0 +1,7 @@
+"""ATen to IR: one rule per operator, in a file per family. Importing this package registers them all."""
+
+import importlib
+import pkgutil
+
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

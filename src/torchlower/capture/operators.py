@@ -1,0 +1,64 @@
+"""Operators by name, and their arguments by schema."""
+
+import difflib
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload, OpOverloadPacket
+
+from torchlower.errors import LoweringError
+
+
+def overloads(operator: Any) -> list[Any]:
+    if isinstance(operator, OpOverloadPacket):
+        return [getattr(operator, name) for name in operator.overloads()]
+    return [operator]
+
+
+def resolve(operators: Iterable[Any]) -> frozenset[OpOverload]:
+    """The overloads that operators, or names such as "aten.gelu" and "torch.aten.add.Tensor", stand for."""
+    lone = isinstance(operators, str | OpOverload | OpOverloadPacket)
+    found = [_named(item) if isinstance(item, str) else item for item in ([operators] if lone else operators)]
+    for operator in found:
+        if not isinstance(operator, OpOverload | OpOverloadPacket):
+            raise LoweringError(f"{operator!r} is not an operator; name one such as 'aten.gelu'", "options")
+    return frozenset(overload for operator in found for overload in overloads(operator))
+
+
+def _named(name: str) -> Any:
+    path = name.removeprefix("torch.").removeprefix("ops.").replace("::", ".")
+    try:
+        found = functools.reduce(getattr, path.split("."), torch.ops) if "." in path else None
+    except (AttributeError, RuntimeError):
+        found = None
+    if isinstance(found, OpOverload | OpOverloadPacket):
+        return found
+    known = [known.replace("::", ".") for known in torch._C._dispatch_get_all_op_names()]
+    known += {".".join(full.split(".")[:2]) for full in known}
+    nearest = difflib.get_close_matches(path if "." in path else f"aten.{path}", known, n=1, cutoff=0.5)
+    hint = f"; did you mean '{nearest[0]}'?" if nearest else ""
+    raise LoweringError(f"there is no operator named '{name}'{hint}", "options")
+
+
+@functools.cache
+def parameters(operator: OpOverload) -> tuple[tuple[str, bool, Any], ...]:
+    """Each parameter's name, whether it is keyword-only, and its default."""
+    return tuple((p.name, p.kwarg_only, _default(p)) for p in operator._schema.arguments)
+
+
+def _default(parameter: Any) -> Any:
+    default = parameter.default_value
+    if isinstance(default, int) and "ScalarType" in str(parameter.real_type):  # schemas hold a dtype as its number
+        return torch.ops.aten.empty(0, dtype=default, device="meta").dtype
+    return default
+
+
+def named_arguments(node: fx.Node) -> dict[str, Any]:
+    """All of a call's arguments in the schema's order, with defaults filled in."""
+    return {
+        name: node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
+        for position, (name, _, default) in enumerate(parameters(node.target))
+    }

@@ -1,0 +1,97 @@
+"""Checks a call against a signature, and finds the sizes that it gives."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from torchlower.errors import ArgumentError
+from torchlower.ir import DType, sizes
+from torchlower.ir.sizes import UNBOUNDED, SizeSymbol
+from torchlower.signature import Signature, Slot
+from torchlower.tensors import TORCH_DTYPES
+
+Symbols = dict[SizeSymbol, int]
+
+
+def flatten_call(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """One value for each input slot."""
+    if len(args) > len(signature.positional):
+        raise ArgumentError(f"got {len(args)} positional arguments, but takes ({', '.join(signature.inputs)})")
+    given = dict(zip(signature.positional, args, strict=False))
+    for name, value in kwargs.items():
+        if name in given:
+            raise ArgumentError(f"argument '{name}' is given twice")
+        given[name] = value
+    if given.keys() != signature.inputs.keys():
+        missing = [f"argument '{name}' is missing" for name in signature.inputs if name not in given]
+        extra = [f"argument '{name}' was not given when lowering" for name in given if name not in signature.inputs]
+        raise ArgumentError(f"{'; '.join(missing + extra)}; the function takes ({', '.join(signature.inputs)})")
+    leaves: list[Any] = []
+    for name, tree in signature.inputs.items():
+        tree.collect(given[name], name, leaves)
+    return leaves
+
+
+def as_tensor(slot: Slot, value: Any) -> torch.Tensor:
+    """`value` as engines take it: contiguous, and outside autograd. Its sizes are not checked here."""
+    dtype = TORCH_DTYPES[slot.type.dtype]
+    if slot.is_number and not isinstance(value, torch.Tensor):
+        if not isinstance(value, int if slot.type.dtype is not DType.F64 else int | float):
+            raise ArgumentError(f"argument '{slot.name}' must be a number of type {slot.type.dtype}, but got {value!r}")
+        return torch.tensor(value, dtype=dtype)
+    if not isinstance(value, torch.Tensor):
+        raise ArgumentError(f"argument '{slot.name}' must be a tensor {slot.type}, but is a {type(value).__name__}")
+    if value.dtype is not dtype:
+        raise ArgumentError(f"argument '{slot.name}' must have dtype {dtype}, but has {value.dtype}")
+    if not value.is_cpu or value.layout is not torch.strided:
+        raise ArgumentError(
+            f"argument '{slot.name}' must be a dense CPU tensor, but is {value.layout} on {value.device}"
+        )
+    if value.requires_grad:
+        value = value.detach()
+    if value.is_conj() or value.is_neg():
+        value = value.resolve_conj().resolve_neg()
+    return value.contiguous()
+
+
+def _place(slot: Slot, axis: int | None) -> str:
+    return f"argument '{slot.name}'" if axis is None else f"dimension {axis} of argument '{slot.name}'"
+
+
+def bind_sizes(signature: Signature, tensors: Sequence[torch.Tensor]) -> Symbols:
+    """The value of each symbol. Raises for sizes that the program was not lowered for."""
+    seen: list[tuple[Slot, int | None, sizes.Size, int]] = []
+    for slot, tensor in zip(signature.arguments, tensors, strict=True):
+        if tensor.ndim != slot.type.rank:
+            raise ArgumentError(
+                f"argument '{slot.name}' must have shape {list(slot.type.shape)}, but has {list(tensor.shape)}"
+            )
+        seen += [(slot, axis, size, tensor.shape[axis]) for axis, size in enumerate(slot.type.shape)]
+    seen += [(s, None, s.size, int(t)) for s, t in zip(signature.arguments, tensors, strict=True) if s.size is not None]
+    symbols: Symbols = {}
+    origins: dict[SizeSymbol, str] = {}
+    for symbol, position, scale, offset in sizes.solve_symbols([size for _, _, size, _ in seen]):
+        slot, axis, _, actual = seen[position]
+        symbols[symbol] = (actual - sizes.substitute(offset, symbols)) // scale
+        origins[symbol] = f"{symbol} is {symbols[symbol]}, from {_place(slot, axis)}"
+
+    def explain(involved: set[SizeSymbol]) -> str:
+        return "".join(f"; {origins[symbol]}" for symbol in sorted(involved, key=str))
+
+    for slot, axis, size, actual in seen:
+        if sizes.substitute(size, symbols) != actual:
+            shapes = "" if axis is None else f" (the expected shape is {list(slot.type.shape)})"
+            raise ArgumentError(
+                f"{_place(slot, axis)} must be {size}, but is {actual}{shapes}{explain(sizes.symbols_in(size))}"
+            )
+    for symbol, value in symbols.items():
+        if not symbol.lower <= value <= symbol.upper:
+            limit = (
+                f"at least {symbol.lower}" if symbol.upper == UNBOUNDED else f"from {symbol.lower} to {symbol.upper}"
+            )
+            raise ArgumentError(f"{origins[symbol]}, but must be {limit}")
+    for requirement in signature.requirements:
+        if not requirement.substitute(symbols).holds():
+            raise ArgumentError(f"{requirement}{explain(requirement.symbols)}")
+    return symbols

@@ -1,0 +1,122 @@
+"""The back end behind `torch.compile(model, backend="torchlower")`."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+from torchlower import trees
+from torchlower.capture.graphs import outputs, placeholders
+from torchlower.capture.importers import import_graph
+from torchlower.capture.program import Program
+from torchlower.engines import get_engine
+from torchlower.errors import LoweringError
+from torchlower.ir import Size, sizes
+from torchlower.options import TargetOptions
+from torchlower.runtime.arguments import as_tensor, bind_sizes
+from torchlower.runtime.compiled import CompiledFunction
+from torchlower.runtime.compiler import Compiler, EngineChoice
+from torchlower.runtime.pipeline import decomposition_policy, to_function
+
+_OPTIONS = ("engine", "engine_options", "decompositions", "narrow_f64")
+
+
+def backend(
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """`options` are the keywords of `torchlower.compile` that apply. Inductor's `mode` has no meaning here."""
+    options = dict(options or {})
+    if unknown := options.keys() - set(_OPTIONS):
+        raise LoweringError(f"unknown options {sorted(unknown)}; the options are {', '.join(_OPTIONS)}", "options")
+    get_engine(options.get("engine", "xla"), options.get("engine_options"))
+    compiler = aot_autograd(
+        fw_compiler=functools.partial(_compile_graph, options, True),
+        bw_compiler=functools.partial(_compile_graph, options, False),
+        partition_fn=min_cut_rematerialization_partition,
+    )
+    return compiler(module, examples)
+
+
+def _compile_graph(options: Mapping[str, Any], is_forward: bool, module: fx.GraphModule, _: Sequence[Any]) -> Any:
+    context = TracingContext.try_get()
+    visible = context.fw_metadata.num_forward if is_forward and context and context.fw_metadata else 0
+    with unset_fake_temporarily():
+        graph = _CompiledGraph(import_graph(module, guarded=True), options, visible)
+
+    def run(arguments: list[Any]) -> list[Any]:
+        return graph(arguments)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+class _CompiledGraph:
+    """One of AOTAutograd's graphs. It hands back the inputs that are also outputs, and keeps the traced strides."""
+
+    def __init__(self, program: Program, options: Mapping[str, Any], visible: int) -> None:
+        signature, inputs = program.signature, placeholders(program.graph)
+        written = sum(slot.kind != "output" for slot in signature.results)
+        results = outputs(program.graph)
+        self._outputs: trees.Tree = signature.outputs
+        self._takes = [tree.kind == "leaf" for tree in signature.inputs.values()]
+        self._forwarded = {i: inputs.index(node) for i, node in enumerate(results[written:]) if node in inputs}
+        seen = sum(tree.kind == "leaf" for tree in self._outputs.children[:visible])
+        self._layouts = {
+            i: layout
+            for i, node in enumerate(results[written : written + seen])
+            if i not in self._forwarded and (layout := _unusual_layout(program, node))
+        }
+        computed = [i for i in range(len(results)) if i - written not in self._forwarded]
+        program.graph.output_node().args = (tuple(results[i] for i in computed),)
+        signature = dataclasses.replace(signature, results=tuple(signature.results[i] for i in computed))
+        policy = decomposition_policy((), options.get("decompositions"))
+        function = to_function(dataclasses.replace(program, signature=signature), policy)
+        choice = EngineChoice(options.get("engine", "xla"), options.get("engine_options"))
+        compiler = Compiler(function, choice, TargetOptions(narrow_f64=options.get("narrow_f64", False)))
+        self._function = CompiledFunction(function.signature, {}, compiler)
+
+    def __call__(self, arguments: list[Any]) -> list[Any]:
+        inputs = [argument for argument, taken in zip(arguments, self._takes, strict=True) if taken]
+        arguments.clear()
+        results = self._function.run(inputs)
+        for position, source in self._forwarded.items():
+            results.insert(position, inputs[source])
+        if self._layouts:
+            slots = [slot for slot in self._function.signature.arguments if slot.kind == "input"]
+            signature = dataclasses.replace(self._function.signature, arguments=tuple(slots), requirements=())
+            symbols = bind_sizes(signature, list(map(as_tensor, slots, inputs))) if signature.symbols else {}
+            for position, layout in self._layouts.items():
+                results[position] = _restrided(results[position], *(sizes.substitute(n, symbols) for n in layout))
+        return list(self._outputs.build(iter(results)))
+
+
+def _unusual_layout(program: Program, node: Any) -> list[Size] | None:
+    """The storage offset and strides that AOTAutograd expects of an output, unless they are the contiguous ones."""
+    example = node.meta["val"] if isinstance(node, fx.Node) else None
+    if not isinstance(example, torch.Tensor):
+        return None
+    held = [*example.shape, example.storage_offset(), *example.stride()]
+    if not all(isinstance(size, int) or program.sizes.knows(size.node.expr) for size in held):
+        return None
+    converted = [program.sizes.size(size) for size in held]
+    shape, layout = converted[: example.ndim], converted[example.ndim :]
+    return None if layout == [0, *(sizes.product(shape[axis + 1 :]) for axis in range(len(shape)))] else layout
+
+
+def _restrided(tensor: torch.Tensor, offset: int, *strides: int) -> torch.Tensor:
+    span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(tensor.shape, strides, strict=True))
+    memory = tensor.new_empty(offset + span)
+    distinct = [min(size, 1) if stride == 0 else size for size, stride in zip(tensor.shape, strides, strict=True)]
+    memory.as_strided(distinct, strides, offset).copy_(tensor[tuple(map(slice, distinct))])
+    return memory.new_empty(0).set_(memory.untyped_storage(), offset, tensor.shape, strides)

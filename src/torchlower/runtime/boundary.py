@@ -1,0 +1,77 @@
+"""Converts between a signature's types and those that a target's function really takes and gives."""
+
+from collections.abc import Sequence
+
+import torch
+
+from torchlower.engines import Executable
+from torchlower.errors import ArgumentError
+from torchlower.ir import TensorType, sizes
+from torchlower.signature import Signature, Slot
+from torchlower.tensors import TORCH_DTYPES
+
+
+def _narrowed(slot: Slot, tensor: torch.Tensor, type: TensorType) -> torch.Tensor:
+    if slot.type.dtype.is_complex and not type.dtype.is_complex:
+        tensor = torch.view_as_real(tensor)
+    if type.is_static and tensor.shape != type.shape:  # TOSA has no empty tensors, and at most 6 dimensions
+        tensor = tensor.reshape(type.shape) if tensor.numel() else tensor.new_zeros(type.shape)
+    narrow = tensor.to(TORCH_DTYPES[type.dtype])
+    if narrow.dtype == tensor.dtype:
+        return narrow
+    lost = narrow.isinf() & tensor.isfinite() if narrow.is_floating_point() else narrow.to(tensor.dtype) != tensor
+    if lost.any():
+        raise ArgumentError(
+            f"argument '{slot.name}' holds {tensor[lost][0].item()}, which does not fit in {type.dtype}"
+        )
+    return narrow
+
+
+def _widened(slot: Slot, tensor: torch.Tensor) -> torch.Tensor:
+    if slot.type.numel == 0 and tensor.numel():
+        return torch.empty(slot.type.shape, dtype=TORCH_DTYPES[slot.type.dtype])
+    if slot.type.dtype.is_complex and not tensor.is_complex():
+        pairs = tensor.reshape(*slot.type.shape, 2)
+        tensor = torch.view_as_complex(pairs.to(TORCH_DTYPES[slot.type.dtype.real]))
+    if slot.type.is_static:
+        tensor = tensor.reshape(slot.type.shape)
+    return tensor.to(TORCH_DTYPES[slot.type.dtype])
+
+
+def adapt(
+    executable: Executable, signature: Signature, arguments: Sequence[TensorType], results: Sequence[TensorType]
+) -> Executable:
+    """An executable in the signature's own types, from one that has `arguments` and `results`."""
+    slots = (*signature.arguments, *signature.results)
+    kinds = [(type.dtype, type.rank) for type in (*arguments, *results)]
+    if kinds == [(slot.type.dtype, slot.type.rank) for slot in slots] and all(slot.type.numel != 0 for slot in slots):
+        return executable
+    held = [size for slot in signature.arguments for size in (*slot.type.shape, slot.size or 0)]
+    given, is_padded = sizes.symbols_in(*held), len(results) > len(signature.results)
+
+    def call(arguments_given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        tensors = executable(
+            [_narrowed(*each) for each in zip(signature.arguments, arguments_given, arguments, strict=True)]
+        )
+        counts = iter(tensors[len(signature.results) :])
+        outputs = []
+        for slot, tensor in zip(signature.results, tensors, strict=False):
+            for axis, size in enumerate(slot.type.shape if is_padded else ()):
+                if not sizes.symbols_in(size) <= given:
+                    tensor = tensor.narrow(axis, 0, int(next(counts))).contiguous()
+            outputs.append(_widened(slot, tensor))
+        return outputs
+
+    return call
+
+
+def raising_failures(executable: Executable, messages: Sequence[str]) -> Executable:
+    """Reads the leading result that `passes.checks` adds."""
+
+    def call(arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        status, *results = executable(arguments)
+        if status:
+            raise ArgumentError(messages[int(status) - 1])
+        return results
+
+    return call if messages else executable

@@ -1,0 +1,46 @@
+"""How a lowered function's arguments and results relate to the Python call that it stands for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from torchlower.ir import Size, TensorType, sizes
+from torchlower.ir.requirements import Requirement
+from torchlower.trees import Tree
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One argument or result.
+
+    Arguments are weights, state, inputs and a key, in that order. Results are new state, inputs that were written,
+    and outputs; the first two kinds have the name of the argument that they replace.
+    """
+
+    kind: Literal["weight", "state", "input", "key", "output"]
+    name: str
+    type: TensorType
+    is_number: bool = False  # a Python number to the caller, and a rank-0 tensor to the function
+    size: Size | None = None  # the size that such an argument holds
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.type}" + ("" if self.kind in ("input", "output") else f" ({self.kind})")
+
+
+@dataclass(frozen=True)
+class Signature:
+    arguments: tuple[Slot, ...]
+    results: tuple[Slot, ...]
+    inputs: Mapping[str, Tree]  # by parameter name, in the order of the input slots
+    positional: tuple[str, ...]  # the names that positional arguments take
+    outputs: Tree
+    requirements: tuple[Requirement, ...] = ()
+
+    @property
+    def symbols(self) -> tuple[str, ...]:
+        """The names of the sizes that the arguments decide."""
+        held = [size for slot in self.arguments for size in (*slot.type.shape, slot.size or 0)]
+        return tuple(sorted(symbol.name for symbol in sizes.symbols_in(*held)))
+
+    def __str__(self) -> str:
+        return f"({', '.join(map(str, self.arguments))}) -> ({', '.join(map(str, self.results))})"

@@ -1,0 +1,6 @@
+"""The StableHLO target. Its text holds only `stablehlo` and `func` operations."""
+
+from torchlower.targets.stablehlo.functions import write
+from torchlower.targets.stablehlo.legalize import legalize
+
+__all__ = ["legalize", "write"]

@@ -1,0 +1,103 @@
+"""The text of modules, functions, control flow and calls."""
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+
+from torchlower.ir import Graph, Node, sizes
+from torchlower.ir.sizes import SizeSymbol
+from torchlower.options import TargetOptions
+from torchlower.targets.stablehlo.operations import Operands, OperationWriter
+from torchlower.targets.stablehlo.sizes import SCALAR
+from torchlower.targets.text import Text, quote, symbol
+from torchlower.targets.writer import SSA, attribute, declared, listed, tensor_type, types_of
+
+
+def write(functions: Mapping[str, Graph], options: TargetOptions) -> Text:
+    writer = _FunctionWriter(options)
+    writer.line("module {")
+    with writer.indented():
+        for name, graph in functions.items():
+            writer.function(name, graph)
+        while writer.pending:
+            writer.function(*writer.pending.pop(0))
+    writer.line("}")
+    return writer.text
+
+
+def _result_types(node: Node) -> list[str]:
+    return [tensor_type(result.type) for result in node.results]
+
+
+def _symbols_of(graph: Graph) -> list[SizeSymbol]:
+    shapes = [value.shape for node in graph.walk() for value in (*node.operands, *node.results)]
+    shapes += [
+        (*node.attrs.get("starts", ()), *node.attrs.get("low", ()), node.attrs.get("size", 0)) for node in graph.walk()
+    ]
+    shapes += [argument.shape for argument in graph.arguments]
+    return sorted(sizes.symbols_in(*(size for shape in shapes for size in shape)), key=str)
+
+
+class _FunctionWriter(OperationWriter):
+    def __init__(self, options: TargetOptions) -> None:
+        super().__init__()
+        self._options = options
+        self._expansions = 0
+        self.pending: list[tuple[str, Graph, list[SizeSymbol]]] = []
+
+    def function(self, name: str, graph: Graph, passed: Sequence[SizeSymbol] | None = None) -> None:
+        """A private function is given the sizes that it needs as leading arguments, which refinement removes."""
+        self.known = ChainMap({size: self.fresh(SCALAR) for size in passed or ()})
+        arguments = [SSA(f"%arg{i}", tensor_type(argument.type)) for i, argument in enumerate(graph.arguments)]
+        results = listed(tensor_type(result.type) for result in graph.results)
+        head = f"{'' if passed is None else 'private '}{symbol(name)}({declared([*self.known.values(), *arguments])})"
+        self.line(f"func.func {head} -> ({results}) {{")
+        with self.indented():
+            if passed is None:
+                self.bind_arguments(graph, arguments, self._options.assertions)
+            self._body(graph, arguments, "return")
+        self.line("}")
+
+    def _body(self, graph: Graph, arguments: Sequence[SSA], terminator: str = "stablehlo.return") -> None:
+        results = self.write_graph(graph, arguments)
+        self.statement(f"{terminator} {listed(results)} : {types_of(results)}" if results else terminator)
+
+    def _write_cond(self, node: Node, operands: Operands, _: str) -> Sequence[SSA]:
+        results = [self.fresh(type) for type in _result_types(node)]
+        if not results:
+            return results
+        self.line(f'{listed(results)} = "stablehlo.if"({operands[0]}) ({{')
+        with self.region():
+            self._body(node["if_true"], operands[1:])
+        self.line("}, {")
+        with self.region():
+            self._body(node["if_false"], operands[1:])
+        self.statement(f"}}) : (tensor<i1>) -> ({types_of(results)})")
+        return results
+
+    def _write_while(self, node: Node, operands: Operands, _: str) -> Sequence[SSA]:
+        results, carried = ([self.fresh(type) for type in _result_types(node)] for _ in range(2))
+        bindings = listed(f"{name} = {value}" for name, value in zip(carried, operands, strict=False))
+        self.line(f"{listed(results)} = stablehlo.while({bindings}) : {types_of(results)}")
+        for opening, region in (("cond {", node["condition"]), ("} do {", node["body"])):
+            self.line(opening)
+            with self.region():
+                self._body(region, [*carried, *operands[len(carried) :]])
+        self.statement("}")
+        return results
+
+    def _write_composite(self, node: Node, operands: Operands, _: str) -> Sequence[SSA]:
+        name, passed = f"{node['name']}.impl_{self._expansions}", _symbols_of(node["body"])
+        self._expansions += 1
+        self.pending.append((name, node["body"], passed))
+        attributes = attribute(node["attributes"])
+        if passed:  # shape refinement does not look inside a composite
+            described = (
+                f"callee = {symbol(name)}, composite.name = {quote(node['name'])}, composite.attributes = {attributes}"
+            )
+            return self.generic("func.call", [*map(self.size, passed), *operands], _result_types(node), described)
+        described = f"name = {quote(node['name'])}, composite_attributes = {attributes}, decomposition = {symbol(name)}"
+        return self.generic("stablehlo.composite", operands, _result_types(node), described)
+
+    def _write_custom_call(self, node: Node, operands: Operands, _: str) -> Sequence[SSA]:
+        described = f"call_target_name = {quote(node['name'])}, api_version = 4 : i32, backend_config = {attribute(node['attributes'])}"
+        return self.generic("stablehlo.custom_call", operands, _result_types(node), described)

@@ -1,0 +1,46 @@
+"""Expresses the primitives that StableHLO lacks in those that it has."""
+
+from torchlower.ir import DType, Graph, Node, Value, ops
+from torchlower.ir.primitives import identity_of
+from torchlower.options import TargetOptions
+from torchlower.passes.erf import erf_from_arithmetic
+from torchlower.passes.inline import inline_composites
+from torchlower.passes.pad_to_bounds import pad_to_bounds
+from torchlower.passes.quantized import lower_quantized
+from torchlower.passes.rewrite import Replacement, rewrite
+from torchlower.passes.simplify import simplify
+from torchlower.passes.split_complex import split_complex
+
+
+def legalize(graph: Graph, options: TargetOptions) -> Graph:
+    graph = pad_to_bounds(split_complex(inline_composites(lower_quantized(graph))))
+    return simplify(rewrite(graph, _expand, stage="stablehlo"))
+
+
+def _expand(node: Node, operands: list[Value]) -> Replacement:
+    match node.op:
+        case "erf":
+            return erf_from_arithmetic(operands[0])
+        case "arg_reduce":
+            return _first_extreme(operands[0], node["axis"], node["combiner"])
+        case "scan" if not isinstance(operands[0].shape[node["axis"]], int):
+            return _scan_by_doubling(operands[0], node["axis"], node["combiner"])
+    return None
+
+
+def _first_extreme(x: Value, axis: int, combiner: str) -> Value:
+    found = ops.eq(x, ops.reduce(x, combiner, axis, keepdim=True))
+    found = found | ops.is_nan(x) if x.dtype.is_float else found
+    return ops.reduce_min(ops.where(found, ops.iota(x.shape, axis), DType.I64.highest), axis)
+
+
+def _scan_by_doubling(x: Value, axis: int, combiner: str) -> Value:
+    """A window's size is an attribute, so a scan over a dynamic axis is a loop of log(n) shifts."""
+    size = x.shape[axis]
+
+    def step(distance: Value, partial: Value) -> list[Value]:
+        padded = ops.pad_axis(partial, axis, size, 0, identity_of(combiner, x.dtype))
+        shifted = ops.dynamic_slice(padded, ops.replaced([0] * x.rank, axis, size - distance), x.shape)
+        return [distance * 2, ops.combine(combiner, shifted, partial)]
+
+    return ops.while_loop(lambda distance, _: distance < size, step, [ops.constant(1), x])[1]

@@ -1,0 +1,88 @@
+"""Running a module's own text on an engine, and comparing with eager."""
+
+import copy
+import importlib.util
+from pathlib import Path
+
+import torch
+
+import torchlower
+from torchlower import trees
+from torchlower.engines import TARGET_OF_ENGINE, get_engine
+from torchlower.ir import TensorType
+from torchlower.tensors import ir_dtype
+
+ENGINE_OF_TARGET = {target: engine for engine, target in TARGET_OF_ENGINE.items()} | {"torch": "iree"}
+
+
+def tensors_in(value):
+    leaves = []
+    trees.flatten(value, leaves)
+    return leaves
+
+
+def assert_matches(actual, expected, tolerance=1e-4):
+    """Each tensor agrees to `tolerance` of its own scale, and exactly if it is not floating-point."""
+    actual, expected = tensors_in(actual), tensors_in(expected)
+    assert len(actual) == len(expected)
+    for ours, theirs in zip(actual, expected, strict=True):
+        theirs = theirs.detach()
+        if not (theirs.is_floating_point() or theirs.is_complex()):
+            torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+            continue
+        finite = theirs[theirs.isfinite()].abs()
+        scale = float(finite.max()) if finite.numel() else 0.0
+        torch.testing.assert_close(ours.detach(), theirs, rtol=0, atol=tolerance * max(scale, 1e-3), equal_nan=True)
+
+
+def text_runner(module, entry=None):
+    """A function from flat tensors to flat tensors that runs exactly `str(module)`, with no check of ours before it."""
+    entry = entry or next(iter(module.signatures))
+    engine, text, loaded = get_engine(ENGINE_OF_TARGET[module.target]), str(module), {}
+    results = [slot.type for slot in module.signatures[entry].results]
+
+    def run(*tensors):
+        tensors = [torch.as_tensor(tensor).detach().contiguous() for tensor in tensors]
+        types = tuple(TensorType(tensor.shape, ir_dtype(tensor.dtype)) for tensor in tensors)
+        key = types if engine.static_only else None
+        if key not in loaded:
+            loaded[key] = engine.load(text, entry, types, results)
+        return loaded[key](tensors)
+
+    return run
+
+
+def check_against_eager(model, args, *others, engine="xla", tolerance=1e-4, **options):
+    """Compiles on `args`, and compares outputs, written inputs and written buffers on those and on `others`."""
+    reference = copy.deepcopy(model)
+    compiled = torchlower.compile(model, args, engine=engine, **options)
+    for inputs in (args, *others):
+        ours, theirs = copy.deepcopy(inputs), copy.deepcopy(inputs)
+        with torch.no_grad():
+            assert_matches(compiled(*ours), reference(*theirs), tolerance)
+        assert_matches(ours, theirs, tolerance)
+        if isinstance(model, torch.nn.Module):
+            assert_matches(dict(model.named_buffers()), dict(reference.named_buffers()), tolerance)
+    return compiled
+
+
+def gradients(run, model, args=(), kwargs=None):
+    """The outputs, and the gradients of a fixed random weighting of them for the parameters and inputs."""
+    outputs = [output for output in tensors_in(run(*args, **(kwargs or {}))) if output.requires_grad]
+    generator = torch.Generator().manual_seed(0)
+    loss = sum(
+        (output * torch.randn(output.shape, generator=generator, dtype=output.dtype)).sum() for output in outputs
+    )
+    wanted = [tensor for tensor in (*model.parameters(), *tensors_in(args)) if tensor.requires_grad]
+    return outputs, torch.autograd.grad(loss, wanted, allow_unused=True)
+
+
+def user_programs():
+    """The cases that the workspace beside the checkout provides, or none where it is absent."""
+    path = Path(__file__).parents[2] / "shared" / "user_programs.py"
+    if not path.exists():
+        return {}
+    spec = importlib.util.spec_from_file_location("user_programs", path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module.CASES
