@@ -8,7 +8,7 @@ import torch
 from torchlower.capture.importers import import_graph
 from torchlower.compiler_utils import OutputType
 from torchlower.options import TargetOptions
-from torchlower.runtime.module import Module
+from torchlower.runtime.module import Contents, Module
 from torchlower.runtime.pipeline import Decompositions, capture, decomposition_policy, to_function
 
 __all__ = ["OutputType", "export_and_import", "stateless_fx_import"]
@@ -37,10 +37,14 @@ def export_and_import(
             stacklevel=2,
         )
     function = to_function(program, decomposition_policy(backend_legal_ops or (), decomposition_table))
-    return Module({func_name: function}, OutputType.get(output_type).value, TargetOptions())
+    return Module(Contents.of_functions({func_name: function}, OutputType.get(output_type).value, TargetOptions()))
 
 
 def stateless_fx_import(
     gm: torch.fx.GraphModule, output_type: str | OutputType = OutputType.RAW, *, model_name: str = "main"
 ) -> Module:
-    return Module({model_name: to_function(import_graph(gm))}, OutputType.get(output_type).value, TargetOptions())
+    return Module(
+        Contents.of_functions(
+            {model_name: to_function(import_graph(gm))}, OutputType.get(output_type).value, TargetOptions()
+        )
+    )

@@ -8,7 +8,7 @@ from torchlower.engines import get_engine
 from torchlower.options import TargetOptions, canonical_target
 from torchlower.runtime.compiled import CompiledFunction
 from torchlower.runtime.compiler import Compiler, EngineChoice
-from torchlower.runtime.module import Module
+from torchlower.runtime.module import Contents, Module
 from torchlower.runtime.pipeline import Decompositions, capture, decomposition_policy, to_function
 
 
@@ -30,7 +30,7 @@ def lower(
     models = model if isinstance(model, Mapping) else {"main": model}
     programs = {name: capture(each, args, kwargs, dynamic_shapes, weights=weights) for name, each in models.items()}
     functions = {name: to_function(program, policy) for name, program in programs.items()}
-    return Module(functions, target, TargetOptions(assertions, narrow_f64))
+    return Module(Contents.of_functions(functions, target, TargetOptions(assertions, narrow_f64)))
 
 
 def compile(
