@@ -19,6 +19,8 @@ _FLAGS = {
     "--iree-input-demote-f64-to-f32": "false",
     "--iree-opt-strip-assertions": "false",
     "--iree-vm-emit-polyglot-zip": "false",
+    # IREE mixes up the sizes and buffers that a structured loop carries, but not those that a branch passes.
+    "--iree-preprocessing-pass-pipeline": "builtin.module(util.func(iree-top-level-scf-to-cfg))",
 }
 _HOST_FLAGS = {
     "--iree-hal-target-device": "local",
@@ -67,7 +69,7 @@ class Engine:
         results: Sequence[TensorType],
         weights: Sequence[np.ndarray] = (),
     ) -> "Executable":
-        module = _compile(text, self.flags)
+        module = self._compile(text)
         function = module.lookup_function(entry)
         if function is None:
             raise LoweringError(f"the module has no public function '{entry}'", "engine")
@@ -76,6 +78,15 @@ class Engine:
         except (ValueError, RuntimeError, IndexError) as error:
             raise LoweringError(f"IREE cannot load the module: {error}", "engine") from error
         return Executable(_Memory(self._device, self._on_host), context, function, results, weights)
+
+    def _compile(self, text: str) -> Any:
+        try:
+            return _compile(text, self.flags)
+        except LoweringError as error:
+            # IREE cannot pass a hoisted constant and a computed tensor to one argument of a loop or a branch.
+            if "type mismatch for bb argument" not in str(error):
+                raise
+        return _compile(text, [*self.flags, "--iree-opt-const-expr-hoisting=false"])
 
 
 @functools.cache

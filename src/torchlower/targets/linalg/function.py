@@ -21,7 +21,10 @@ _SIZE_OPERATIONS = {"add": "addi", "mul": "muli", "floor_div": "floordivsi", "ma
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """A value that is stored, or that is only a recipe, so that each loop nest that reads it computes it in place."""
+    """A value that is stored, or that is only a recipe, so that each loop nest that reads it computes it in place.
+
+    A slice is both. A read at a computed position follows its recipe, because IREE cannot gather from a strided view.
+    """
 
     type: TensorType
     stored: SSA | None = None
@@ -63,14 +66,23 @@ class Body(ScalarWriter):
         at, type = tuple(position), scalar_type(tensor.type.dtype)
         if tensor.splat:
             return tensor.splat(self)
-        if element := tensor.element:
+        looks_up = any(isinstance(coordinate, SSA) for coordinate in at)
+        if (element := tensor.element) and (looks_up or not tensor.stored):
             return self.once((tensor, at), lambda: element(self, at))
         stored = self.function.store(tensor)
-        if any(isinstance(coordinate, SSA) for coordinate in at):
+        if looks_up:
             return self.pure(type, f"tensor.extract {stored}[{listed(map(self.coordinate, at))}] : {stored.type}")
         if (stored, at) not in self.inputs:
             self.inputs[stored, at] = self.fresh(type)
         return self.inputs[stored, at]
+
+    def unless_empty(self, extents: Iterable[Size], read: Callable[[], SSA], otherwise: SSA) -> SSA:
+        """Guards a read at a clamped position, for an empty axis has no element to clamp to."""
+        doubtful = [size for size in extents if not sizes.at_most(1, size)]
+        if not doubtful:
+            return read()
+        occupied = self.compare("sgt", self.size(sizes.product(doubtful)), self.index(0))
+        return self.branch(occupied, [otherwise.type], lambda: [read()], lambda: [otherwise])[0]
 
 
 @dataclass

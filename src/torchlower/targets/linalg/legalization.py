@@ -6,8 +6,8 @@ from torchlower.ir import DType, Graph, Node, Value, ops, sizes
 from torchlower.ir.builder import emit
 from torchlower.ir.primitives import ELEMENTWISE, free_axes
 from torchlower.options import TargetOptions
-from torchlower.passes.doubling import scan_by_doubling
 from torchlower.passes.inline import inline_composites
+from torchlower.passes.quantized import lower_quantized
 from torchlower.passes.rewrite import Replacement, copy_node, rewrite
 from torchlower.passes.simplify import simplify
 from torchlower.passes.split_complex import split_complex
@@ -21,7 +21,7 @@ Forms = Mapping[str, Callable[..., Replacement]]
 
 
 def legalize(graph: Graph, options: TargetOptions) -> Graph:
-    graph = rewrite(split_complex(inline_composites(graph)), _compute_in_f32, stage="linalg")
+    graph = rewrite(split_complex(inline_composites(lower_quantized(graph))), _compute_in_f32, stage="linalg")
     graph = simplify(rewrite(graph, _expand, stage="linalg"))
     # Simplifying may fold a complex result into a constant, and would undo the named operations' forms.
     return rewrite(split_complex(graph), _name, stage="linalg")
@@ -63,10 +63,6 @@ def _arg_reduce(node: Node, x: Value) -> Value:
     return ops.reduce_min(ops.where(wins, ops.iota(x.shape, axis), x.shape[axis] - 1), axis)
 
 
-def _scan(node: Node, x: Value) -> Value:
-    return scan_by_doubling([x], node["axis"], lambda a, b: [emit(node["combiner"], a[0], b[0])])[0]
-
-
 def _sum_in_blocks(node: Node, x: Value) -> Value | None:
     """A dynamic sum is taken to be long if it is of a whole tensor."""
     axes, kept = node["axes"], free_axes(x.rank, node["axes"])
@@ -83,7 +79,6 @@ def _sum_in_blocks(node: Node, x: Value) -> Value | None:
 
 _EXPANDED: Forms = {
     "arg_reduce": _arg_reduce,
-    "scan": _scan,
     "reduce": _sum_in_blocks,
     "sort": searches.legal_sort,
     "scatter": searches.legal_scatter,

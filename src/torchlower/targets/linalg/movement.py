@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Sequence
 
-from torchlower.ir import Node, Shape, Size, TensorType, sizes
-from torchlower.targets.linalg.function import FunctionWriter, Tensor
+from torchlower.ir import DType, Node, Shape, Size, TensorType, sizes
+from torchlower.targets.linalg.function import Body, Coordinate, FunctionWriter, Position, Tensor
 from torchlower.targets.linalg.scalars import type_of
 from torchlower.targets.linalg.translations import translates
 from torchlower.targets.writer import SSA, declared, listed, types_of
@@ -30,9 +30,20 @@ def _matching_groups(source: Shape, target: Shape) -> tuple[Groups, Groups] | No
 
 @translates("reshape")
 def _reshape(w: FunctionWriter, node: Node, x: Tensor) -> SSA | Tensor:
-    result, source = node.result.type, x.type
+    result = node.result.type
     if x.splat:
         return Tensor(result, splat=x.splat)
+
+    def element(body: Body, at: Position) -> SSA:
+        moving = (coordinate for coordinate, size in zip(at, result.shape, strict=True) if size != 1)
+        return body.read(x, [None if size == 1 else next(moving) for size in x.type.shape])
+
+    only_units = [size for size in x.type.shape if size != 1] == [size for size in result.shape if size != 1]
+    return Tensor(result, _reshaped(w, x, result), element if only_units and x.stored and x.element else None)
+
+
+def _reshaped(w: FunctionWriter, x: Tensor, result: TensorType) -> SSA:
+    source = x.type
     value = w.store(x)
     if source.numel == 1 == result.numel and 0 in (source.rank, result.rank):
         return expand(w, value, [], result) if result.rank else collapse(w, value, [], result)
@@ -67,39 +78,45 @@ def _transpose(w: FunctionWriter, node: Node, x: Tensor) -> SSA:
     return w.assign(output.type, f"linalg.transpose {operands} permutation = {list(node['permutation'])}")
 
 
-def _box(w: FunctionWriter, starts: Sequence[Size | SSA], shape: Shape, steps: Sequence[int] | None = None) -> str:
-    return f"{w.mixed(starts)} {w.mixed(shape)} {w.mixed(steps or [1] * len(shape))}"
+def _box(w: FunctionWriter, starts: Sequence[Size | SSA], shape: Shape, steps: Sequence[int]) -> str:
+    return f"{w.mixed(starts)} {w.mixed(shape)} {w.mixed(steps)}"
 
 
-def _extract(w: FunctionWriter, x: Tensor, box: str, result: TensorType) -> SSA:
-    source, type = w.store(x), type_of(result)
-    return w.assign(type, f"tensor.extract_slice {source}{box} : {source.type} to {type}")
+def _extract(
+    w: FunctionWriter, x: Tensor, result: TensorType, starts: Sequence[Size | SSA], steps: Sequence[int]
+) -> Tensor:
+    def element(body: Body, at: Position) -> SSA:
+        source: list[Coordinate] = []
+        for coordinate, start, step in zip(at, starts, steps, strict=True):
+            offset = body.apply("arith.muli", body.coordinate(coordinate), body.index(step))
+            source.append(body.apply("arith.addi", offset, start if isinstance(start, SSA) else body.size(start)))
+        return body.read(x, source)
+
+    whole, type, box = w.store(x), type_of(result), _box(w, starts, result.shape, steps)
+    return Tensor(result, w.assign(type, f"tensor.extract_slice {whole}{box} : {whole.type} to {type}"), element)
 
 
-def _insert(w: FunctionWriter, part: Tensor, whole: SSA, box: str) -> SSA:
-    source = w.store(part)
-    return w.assign(whole.type, f"tensor.insert_slice {source} into {whole}{box} : {source.type} into {whole.type}")
-
-
-def _clamped_box(w: FunctionWriter, starts: Sequence[Tensor], outer: Shape, inner: Shape) -> str:
+def _clamped_starts(w: FunctionWriter, starts: Sequence[Tensor], outer: Shape, inner: Shape) -> list[Size | SSA]:
     axes = zip(starts, outer, inner, strict=True)
-    return _box(w, [0 if n == size else w.clamped_index(w.scalar(at), w.size(size - n)) for at, size, n in axes], inner)
+    return [0 if n == size else w.clamped_index(w.scalar(start), w.size(size - n)) for start, size, n in axes]
 
 
 @translates("slice")
-def _slice(w: FunctionWriter, node: Node, x: Tensor) -> SSA:
-    result = node.result.type
-    return _extract(w, x, _box(w, sizes.normalize_shape(node["starts"]), result.shape, node["steps"]), result)
+def _slice(w: FunctionWriter, node: Node, x: Tensor) -> Tensor:
+    return _extract(w, x, node.result.type, sizes.normalize_shape(node["starts"]), node["steps"])
 
 
 @translates("dynamic_slice")
-def _dynamic_slice(w: FunctionWriter, node: Node, x: Tensor, *starts: Tensor) -> SSA:
-    return _extract(w, x, _clamped_box(w, starts, x.type.shape, node.result.shape), node.result.type)
+def _dynamic_slice(w: FunctionWriter, node: Node, x: Tensor, *starts: Tensor) -> Tensor:
+    result = node.result.type
+    return _extract(w, x, result, _clamped_starts(w, starts, x.type.shape, result.shape), [1] * result.rank)
 
 
 @translates("dynamic_update")
 def _dynamic_update(w: FunctionWriter, node: Node, x: Tensor, update: Tensor, *starts: Tensor) -> SSA:
-    return _insert(w, update, w.store(x), _clamped_box(w, starts, x.type.shape, update.type.shape))
+    whole, part, shape = w.store(x), w.store(update), update.type.shape
+    box = _box(w, _clamped_starts(w, starts, x.type.shape, shape), shape, [1] * len(shape))
+    return w.assign(whole.type, f"tensor.insert_slice {part} into {whole}{box} : {part.type} into {whole.type}")
 
 
 @translates("concatenate")
@@ -108,13 +125,30 @@ def _concatenate(w: FunctionWriter, node: Node, *parts: Tensor) -> SSA:
     return w.assign(type, f"tensor.concat dim({node['axis']}) {listed(values)} : ({types_of(values)}) -> {type}")
 
 
+def _padded_element(body: Body, at: Position, node: Node, x: Tensor, fill: Tensor) -> SSA:
+    """IREE loses the strides of an `insert_slice` that feeds another, so interior padding is a loop nest."""
+    if 0 in x.type.shape:
+        return body.read(fill, ())
+    source: list[Coordinate] = list(at)
+    inside, zero = body.number(True, DType.BOOL), body.index(0)
+    padded = [axis for axis, size in enumerate(x.type.shape) if size != node.result.shape[axis]]
+    for axis in padded:
+        offset = body.apply("arith.subi", body.coordinate(at[axis]), body.size(node["low"][axis]))
+        step, last = body.index(node["interior"][axis] + 1), body.size(x.type.shape[axis] - 1)
+        source[axis] = nearest = body.apply(
+            "arith.minsi", body.apply("arith.divui", body.apply("arith.maxsi", offset, zero), step), last
+        )
+        inside = body.apply("arith.andi", inside, body.compare("eq", body.apply("arith.muli", nearest, step), offset))
+    filler = body.read(fill, ())
+    extents = [x.type.shape[axis] for axis in padded]
+    return body.unless_empty(extents, lambda: body.select(inside, body.read(x, source), filler), filler)
+
+
 @translates("pad")
-def _pad(w: FunctionWriter, node: Node, x: Tensor, fill: Tensor) -> SSA:
+def _pad(w: FunctionWriter, node: Node, x: Tensor, fill: Tensor) -> SSA | Tensor:
     result = node.result.type
     if any(node["interior"]) or 0 in x.type.shape or not fill.splat:
-        canvas = w.store(Tensor(result, splat=fill.splat, element=lambda body, _: body.read(fill, ())))
-        box = _box(w, node["low"], x.type.shape, [gap + 1 for gap in node["interior"]])
-        return canvas if 0 in x.type.shape else _insert(w, x, canvas, box)
+        return Tensor(result, element=lambda body, at: _padded_element(body, at, node, x, fill))
     source, scalar, padded = w.store(x), w.scalar(fill), w.fresh(type_of(result))
     w.line(f"{padded} = tensor.pad {source} low{w.mixed(node['low'])} high{w.mixed(node['high'])} {{")
     w.line(f"^bb0({declared(w.fresh('index') for _ in result.shape)}):")

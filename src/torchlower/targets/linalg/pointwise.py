@@ -124,20 +124,17 @@ def _reverse(w: FunctionWriter, node: Node, x: Tensor) -> Tensor:
 @translates("gather")
 def _gather(w: FunctionWriter, node: Node, x: Tensor, *indices: Tensor) -> Tensor:
     rank, indexed = indices[0].type.rank, x.type.shape[: len(indices)]
-    # An empty axis has no element to clamp to. It matters only if the result can have elements meanwhile.
-    doubtful = [size for size in indexed if not sizes.at_most(1, size) and size not in node.result.shape]
 
     def taken(body: Body, at: Position) -> SSA:
         pairs = zip(indices, indexed, strict=True)
         places = [body.clamped_index(body.read(index, at[:rank]), body.size(size - 1)) for index, size in pairs]
         return body.read(x, [*places, *at[rank:]])
 
-    def guarded(body: Body, at: Position) -> SSA:
-        zero = body.number(0, x.type.dtype)
-        occupied = body.compare("sgt", body.size(sizes.product(doubtful)), body.index(0))
-        return body.branch(occupied, [zero.type], lambda: [taken(body, at)], lambda: [zero])[0]
+    def element(body: Body, at: Position) -> SSA:
+        unshared = [size for size in indexed if size not in node.result.shape]
+        return body.unless_empty(unshared, lambda: taken(body, at), body.number(0, x.type.dtype))
 
-    return Tensor(node.result.type, element=guarded if doubtful else taken)
+    return Tensor(node.result.type, element=element)
 
 
 @translates("reduce")

@@ -1,4 +1,4 @@
-"""Sort and scatter, each as parallel loop nests in which every element searches for its source.
+"""Scan, sort and scatter, each as parallel loop nests in which every element finds its own sources.
 
 A loop that inserts one element at a time would be shorter, but IREE runs such a loop on the host, with a round trip to
 the device for each element.
@@ -73,21 +73,44 @@ def _merge_source(body: Body, keys: Tensor, at: Position, width: SSA) -> SSA:
     return body.select(index("andi", body.compare("slt", left, middle), preferred), left, right)
 
 
+def _double(
+    w: FunctionWriter, length: Size, tensors: Sequence[Tensor], step: Callable[..., Sequence[SSA]]
+) -> list[SSA]:
+    """Replaces the tensors by the elements `step(body, at, width, *tensors)` for widths 1, 2, 4... below `length`."""
+    types = [x.type for x in tensors]
+    if isinstance(length, int):
+        rounds = w.index((length - 1).bit_length())
+    else:
+        zeros = w.apply("math.ctlz", w.size_scalar(sizes.maximum(length - 1, 0)))
+        rounds = w.apply("arith.subi", w.index(64), w.as_index(zeros))
+
+    def one_round(number: SSA, *carried: SSA) -> list[SSA]:
+        width, old = w.apply("arith.shli", w.index(1), number), map(Tensor, types, carried)
+        return w.tabulate(types, lambda body, at: step(body, at, width, *old))
+
+    return w.count(w.index(0), rounds, [w.store(x) for x in tensors], one_round)
+
+
+@translates("scan")
+def _scan(w: FunctionWriter, node: Node, x: Tensor) -> list[SSA]:
+    axis = node["axis"]
+
+    def extend(body: Body, at: Position, width: SSA, totals: Tensor) -> list[SSA]:
+        earlier, own = body.apply("arith.subi", body.coordinate(at[axis]), width), body.read(totals, at)
+        other = body.read(totals, ops.replaced(at, axis, body.apply("arith.maxsi", earlier, body.index(0))))
+        combined = arithmetic(body, node["combiner"], x.type.dtype, other, own)
+        return [body.select(body.compare("sge", earlier, body.index(0)), combined, own)]
+
+    return _double(w, x.type.shape[axis], [x], extend)
+
+
 @translates("sort")
 def _sort(w: FunctionWriter, node: Node, *operands: Tensor) -> list[SSA]:
-    types = [x.type for x in operands]
+    def merge(body: Body, at: Position, width: SSA, *tensors: Tensor) -> list[SSA]:
+        source = _merge_source(body, tensors[0], at, width)
+        return [body.read(x, [at[0], source]) for x in tensors]
 
-    def merge(width: SSA, *carried: SSA) -> list[SSA]:
-        tensors = [Tensor(type, x) for type, x in zip(types, carried, strict=True)]
-
-        def elements(body: Body, at: Position) -> list[SSA]:
-            source = _merge_source(body, tensors[0], at, width)
-            return [body.read(x, [at[0], source]) for x in tensors]
-
-        return [w.apply("arith.addi", width, width), *w.tabulate(types, elements)]
-
-    length, initial = w.size(types[0].shape[1]), [w.index(1), *map(w.store, operands)]
-    return w.loop(initial, lambda width, *_: w.compare("slt", width, length), merge)[1:]
+    return _double(w, operands[0].type.shape[1], operands, merge)
 
 
 def _are_few(count: Size) -> bool:
