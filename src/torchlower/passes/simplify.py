@@ -74,7 +74,13 @@ class _SimplifyingBuilder(Builder):
         grows = written > (read if node.op == "broadcast" else max(read, SMALL_CONSTANT))
         if grows or max(array.size for array in [*arrays, np.empty(0)]) > self._fold_limit:
             return None
+        if node.op == "convert" and self._fold_limit < np.inf and _are_packed_weights(arrays[0]):
+            return None
         return [ops.constant(array) for array in evaluate(node, arrays, {})]
+
+
+def _are_packed_weights(array: np.ndarray) -> bool:
+    return array.dtype in (np.int8, np.uint8) and array.size > SMALL_CONSTANT
 
 
 def _constant_key(array: np.ndarray) -> Hashable:

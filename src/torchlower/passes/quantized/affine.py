@@ -1,0 +1,101 @@
+"""The composites "quantize" and "dequantize", in which an integer `q` stands for `(q - zero_point) * scale`.
+
+Their parameters are operands: f32 scales and i32 zero points, of rank 0, or of rank 1 along the attribute `axis`.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from torchlower.ir import DType, Node, Value, ops
+from torchlower.ir.interpreter import evaluate
+from torchlower.passes.rewrite import copy_node
+
+VIEWS = ("reshape", "transpose", "broadcast", "slice", "reverse")
+
+
+def along(parameter: Value, x: Value, axis: int | None) -> Value:
+    return ops.broadcast_in(parameter, x.shape, [axis] if parameter.rank and axis is not None else [])
+
+
+def quantize(
+    x: Value, inverse_scale: Value, zero_point: Value, *, axis: int | None, low: int, high: int, dtype: DType
+) -> Value:
+    def expansion(x: Value, inverse_scale: Value, zero_point: Value) -> Value:
+        offset = along(zero_point, x, axis)
+        top = min(high, 2**31 - 128)  # the largest f32 that an i32 holds
+        bounded = ops.clamp(x * along(inverse_scale, x, axis), float(low) - offset, float(top) - offset)
+        return ops.convert(ops.convert(ops.round_even(bounded), DType.I32) + offset, dtype)
+
+    operands = [x, inverse_scale, zero_point]
+    return ops.composite("quantize", expansion, operands, axis=axis, low=low, high=high, dtype=dtype)
+
+
+def dequantize(q: Value, scale: Value, zero_point: Value, *, axis: int | None) -> Value:
+    def expansion(q: Value, scale: Value, zero_point: Value) -> Value:
+        return (ops.convert(q, DType.F32) - along(zero_point, q, axis)) * along(scale, q, axis)
+
+    return ops.composite("dequantize", expansion, [q, scale, zero_point], axis=axis)
+
+
+def is_composite(node: Node | None, *names: str) -> bool:
+    return node is not None and node.op == "composite" and node["name"] in names
+
+
+def known(x: Value, depth: int = 8) -> np.ndarray | None:
+    """The value of `x`, if a few steps compute it from constants."""
+    node = x.node
+    if node is None or depth == 0 or not x.type.is_static or node.op in ("custom_call", "size_value", "while", "cond"):
+        return None
+    operands = []
+    for operand in node.operands:
+        if (array := known(operand, depth - 1)) is None:
+            return None
+        operands.append(array)
+    return evaluate(node, operands, {})[node.results.index(x)]
+
+
+def known_scalar(x: Value) -> float | None:
+    """The number that all elements of `x` are known to equal."""
+    array = known(x)
+    return array.flat[0].item() if array is not None and array.size and (array == array.flat[0]).all() else None
+
+
+@dataclass(frozen=True)
+class Quantized:
+    integers: Value
+    scale: Value
+    zero_point: Value
+    axis: int | None
+
+
+def _axis_after(view: Node, axis: int) -> int | None:
+    """Where a view puts an axis that it leaves whole."""
+    before, after = view.operands[0].shape, view.result.shape
+    match view.op:
+        case "transpose":
+            return view["permutation"].index(axis)
+        case "broadcast":
+            return view["axes"][axis] if after[view["axes"][axis]] == before[axis] else None
+        case "reshape":
+            trailing = math.prod(before[axis + 1 :])
+            same = (
+                at for at, size in enumerate(after) if (size, math.prod(after[at + 1 :])) == (before[axis], trailing)
+            )
+            return next(same, None)
+    return axis if after[axis] == before[axis] and axis not in view.attrs.get("axes", ()) else None
+
+
+def as_quantized(x: Value) -> Quantized | None:
+    """The integers behind a dequantized value, or behind a view of one. `x` is in the graph under construction."""
+    node = x.node
+    if node is not None and is_composite(node, "dequantize"):
+        return Quantized(node.operands[0], node.operands[1], node.operands[2], node["attributes"]["axis"])
+    source = as_quantized(node.operands[0]) if node is not None and node.op in VIEWS else None
+    if node is None or source is None:
+        return None
+    axis = None if source.axis is None else _axis_after(node, source.axis)
+    if axis is None and source.axis is not None:
+        return None
+    return replace(source, integers=copy_node(node, [source.integers])[0], axis=axis)

@@ -1,0 +1,120 @@
+"""Turns a product or a convolution of two dequantized 8-bit operands into an integer one with an i32 accumulator.
+
+With constant scalar zero points it becomes the composite "integer_contraction", which TOSA takes whole.
+"""
+
+import math
+
+from torchlower.ir import DType, Graph, Node, Value, ops, sizes
+from torchlower.ir.builder import emit
+from torchlower.ir.primitives import free_axes
+from torchlower.passes.quantized import affine
+from torchlower.passes.quantized.affine import Quantized, along, as_quantized, is_composite, known, known_scalar
+from torchlower.passes.rewrite import Replacement, rewrite
+
+_MOST_TERMS = (2**31 - 1) // 255**2  # no longer sum is sure to fit in the accumulator
+
+
+def integer_contractions(graph: Graph) -> Graph:
+    if not any(is_composite(node, "quantize", "dequantize") for node in graph.walk()):
+        return graph
+    return rewrite(rewrite(graph, _normalize), _contract)
+
+
+def _flip_sign(q: Value, dtype: DType) -> Value:
+    """A u8 less 128 as an i8, or back."""
+    convert = q.produced_by("convert")
+    if convert and (flip := convert.operands[0].produced_by("xor")):
+        source, mask = flip.operands
+        if source.dtype is dtype and ops.splat_of(mask) in (128, -128):
+            return source
+    return ops.convert(q ^ 128, dtype)
+
+
+def _folded(x: Value) -> Value:
+    array = None if x.produced_by("constant") else known(x)
+    return x if array is None else ops.constant(array)
+
+
+def _normalize(node: Node, operands: list[Value]) -> Replacement:
+    """Leaves i8 in place of u8, and quantizes constant weights now."""
+    if not is_composite(node, "quantize", "dequantize"):
+        return None
+    x, scale, zero_point = operands
+    attributes, scale = node["attributes"], _folded(scale)
+    if node["name"] == "dequantize":
+        if x.dtype is DType.U8:
+            x, zero_point = _folded(_flip_sign(x, DType.I8)), zero_point - 128
+        return affine.dequantize(x, scale, _folded(zero_point), **attributes)
+    if attributes["dtype"] is not DType.U8:
+        return _folded(affine.quantize(x, scale, _folded(zero_point), **attributes))
+    signed = {**attributes, "low": attributes["low"] - 128, "high": attributes["high"] - 128, "dtype": DType.I8}
+    return _flip_sign(_folded(affine.quantize(x, scale, _folded(zero_point - 128), **signed)), DType.U8)
+
+
+def _result_axes(node: Node, side: int) -> dict[int, int]:
+    """Where the axes of an operand that are neither summed nor slid over are in the result."""
+    rank = node.operands[side].rank
+    if node.op == "conv":
+        return {0: 0} if side == 0 else {rank - 1: rank - 1} if node["channels_last"] else {0: 1}
+    free = free_axes(rank, node["batch"][side], node["contract"][side])
+    first = len(node["batch"][0]) if side == 0 else node.result.rank - len(free)
+    return {axis: at for at, axis in [*enumerate(node["batch"][side]), *enumerate(free, first)]}
+
+
+def _contract(node: Node, operands: list[Value]) -> Replacement:
+    if node.op not in ("dot_general", "conv") or node.result.dtype is not DType.F32:
+        return None
+    a, b = map(as_quantized, operands)
+    if a is None or b is None or {a.integers.dtype, b.integers.dtype} != {DType.I8}:
+        return None
+    kept = _result_axes(node, 1)
+    terms = sizes.product(size for axis, size in enumerate(b.integers.shape) if axis not in kept)
+    axes = {_result_axes(node, side).get(q.axis, -1) for side, q in enumerate((a, b)) if q.axis is not None}
+    if len(axes) > 1 or -1 in axes or not sizes.at_most(terms, _MOST_TERMS):
+        return None
+    zero_points = known_scalar(a.zero_point), known_scalar(b.zero_point)
+    if None in zero_points or not all(-128 <= (number or 0) <= 127 for number in zero_points):
+        total = _accumulate(node, a, b, is_byte=False)
+    else:
+
+        def expansion(*integers: Value) -> Value:
+            sides = zip(integers, zero_points, strict=True)
+            left, right = (Quantized(q, q, ops.constant(number, DType.I32), None) for q, number in sides)
+            return _accumulate(node, left, right, is_byte=True)
+
+        bound = terms * math.prod(128 + abs(number or 0) for number in zero_points)
+        total = ops.composite(
+            "integer_contraction",
+            expansion,
+            [a.integers, b.integers],
+            primitive=node.op,
+            attrs=node.attrs,
+            zero_points=zero_points,
+            bound=bound,
+        )
+    return affine.dequantize(
+        total, _folded(a.scale * b.scale), ops.constant(0, DType.I32), axis=min(axes, default=None)
+    )
+
+
+def _accumulate(node: Node, a: Quantized, b: Quantized, *, is_byte: bool) -> Value:
+    """With symmetric weights the operands stay i8, and the input's zero point comes off the sums."""
+    attrs = {**node.attrs, "dtype": DType.I32}
+    if a.axis is not None or known_scalar(b.zero_point) != 0 or (node.op == "conv" and not is_byte):
+        centered = (ops.convert(q.integers, DType.I32) - along(q.zero_point, q.integers, q.axis) for q in (a, b))
+        return emit(node.op, *centered, **attrs)
+    x, weights = a.integers, b.integers
+    if known_scalar(a.zero_point) == 0:
+        return emit(node.op, x, weights, **attrs)
+    if node.op == "conv":
+        lead, trail = ([0], [0]) if node["channels_last"] else ([0, 0], [])
+        low, high = ([*lead, *side, *trail] for side in zip(*node["padding"], strict=True))
+        x = ops.pad(x, low, high, a.zero_point, [*lead, *(step - 1 for step in node["input_dilations"]), *trail])
+        attrs.update(padding=((0, 0),) * (x.rank - 2), input_dilations=(1,) * (x.rank - 2))
+    total, kept = emit(node.op, x, weights, **attrs), _result_axes(node, 1)
+    order = sorted(kept, key=kept.__getitem__)
+    summed = free_axes(weights.rank, order)
+    sums = ops.reduce_sum(ops.convert(weights, DType.I32), summed) if summed else ops.convert(weights, DType.I32)
+    sums = ops.transpose(sums, [sorted(order).index(axis) for axis in order])
+    return total - ops.broadcast_in(sums * a.zero_point, total.shape, sorted(kept.values()))

@@ -1,0 +1,174 @@
+"""Picks the TOSA operator for each primitive that is left. Only constants, reshapes, checks and regions remain."""
+
+import math
+
+import numpy as np
+
+from torchlower.errors import UnsupportedError
+from torchlower.ir import DType, Graph, Node, Value, ops
+from torchlower.ir.builder import emit
+from torchlower.ir.primitives import COMPARISONS, POINTWISE
+from torchlower.passes.rewrite import Replacement, rewrite
+from torchlower.targets.text import literal
+from torchlower.targets.tosa.operators import Verbatim, i32, is_operator, operator, zero_point
+from torchlower.targets.tosa.ranges import Ranges
+
+_SAME_NAME = ("abs", "add", "sub", "exp", "log", "rsqrt", "sin", "cos", "tanh", "floor", "ceil", "erf", "pow", "select")
+_ELEMENTWISE = {
+    **{name: name for name in _SAME_NAME},
+    **{name: f"bitwise_{name}" for name in ("and", "or", "xor", "not")},
+    "logistic": "sigmoid",
+    "max": "maximum",
+    "min": "minimum",
+    "div": "intdiv",
+    "shift_left": "logical_left_shift",
+    "eq": "equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+}
+_REDUCTIONS = {"add": "sum", "mul": "product", "max": "max", "min": "min", "and": "all", "or": "any"}
+_MOST_PARTS = 64  # of one concat, at level 8K
+
+
+def _before_broadcast(old: Value, new: Value) -> Value:
+    """Elementwise operators stretch axes of size 1 themselves."""
+    tile = new.node if old.produced_by("broadcast") and is_operator(new.node, "tile") else None
+    return tile.operands[0] if tile else new
+
+
+def _tile(x: Value, shape: tuple[int, ...]) -> Value:
+    if x.shape == shape:
+        return x
+    multiples = tuple(size // have for size, have in zip(shape, x.shape, strict=True))
+    return operator("tile", [x], shape, x.dtype, shapes=(multiples,))
+
+
+def _cast(x: Value, dtype: DType) -> Value:
+    """Floats other than f32 convert only through it, and bools only through an integer."""
+    if x.dtype.is_bool and dtype.is_float:
+        x = _cast(x, DType.I32)
+    if DType.F32 not in (x.dtype, dtype) and (x.dtype.is_float or dtype.is_float):
+        x = _cast(x, DType.F32)
+    return x if x.dtype is dtype else operator("cast", [x], x.shape, dtype)
+
+
+def _clamp(op: str, x: Value, bound: float) -> Value:
+    """Merges with a clamp just before it."""
+    low, high = x.dtype.lowest, x.dtype.highest
+    if x.node is not None and is_operator(x.node, "clamp"):
+        (low, high), x = x.node["attributes"]["_bounds"], x.node.operands[0]
+    low, high = ((max if op == "max" else min)(end, bound) for end in (low, high))
+    low_text, high_text = (Verbatim(f"{literal(end, x.dtype)} : {x.dtype}") for end in (low, high))
+    return operator("clamp", [x], x.shape, x.dtype, min_val=low_text, max_val=high_text, _bounds=(low, high))
+
+
+def _pointwise(op: str, *operands: Value) -> Value:
+    a, b = operands[0], operands[-1]
+    shape = ops.broadcast_shapes(*(x.shape for x in operands))
+    dtype = DType.BOOL if op in COMPARISONS else b.dtype
+    if op in ("lt", "le"):
+        return _pointwise({"lt": "gt", "le": "ge"}[op], b, a)
+    if op == "ne":
+        return _pointwise("xor", a, b) if a.dtype.is_bool else _pointwise("not", _pointwise("eq", a, b))
+    if op == "eq" and a.dtype.is_bool:
+        return _pointwise("not", _pointwise("xor", a, b))
+    if op in ("and", "or", "xor", "not") and dtype.is_bool:
+        return operator(f"logical_{op}", operands, shape, dtype)
+    if op == "div" and dtype.is_float:
+        return operator("reciprocal", [b], b.shape, dtype)
+    if op == "rem":
+        return _pointwise("sub", a, _pointwise("mul", _pointwise("div", a, b), b))
+    if op == "mul":
+        return operator("mul", [a, b, zero_point(0, DType.I8)], shape, dtype)
+    if op == "neg":
+        return operator("negate", [a, zero_point(0, dtype), zero_point(0, dtype)], shape, dtype)
+    if op == "shift_right":
+        return operator("arithmetic_right_shift", operands, shape, dtype, round=False)
+    if op not in _ELEMENTWISE:
+        raise UnsupportedError(f"TOSA has no operator for '{op}'")
+    return operator(_ELEMENTWISE[op], operands, shape, dtype)
+
+
+def _select_pointwise(node: Node, operands: list[Value]) -> Value:
+    operands = [_before_broadcast(old, new) for old, new in zip(node.operands, operands, strict=True)]
+    bound = ops.splat_of(node.operands[-1])
+    clamps = node.op in ("max", "min") and bound is not None and not math.isnan(bound)
+    if node.op == "round":  # only casts use it, and they round
+        result = operands[0]
+    elif node.op == "convert":
+        result = _cast(operands[0], node["dtype"])
+    elif clamps and node.result.dtype in (DType.F32, DType.I8):
+        result = _clamp(node.op, operands[0], bound)
+    else:
+        result = _pointwise(node.op, *operands)
+    return _tile(result, node.result.shape)
+
+
+def _concat(parts: list[Value], axis: int) -> Value:
+    if len(parts) > _MOST_PARTS:
+        return _concat([_concat(parts[at : at + _MOST_PARTS], axis) for at in range(0, len(parts), _MOST_PARTS)], axis)
+    shape = ops.replaced(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
+    return parts[0] if len(parts) == 1 else operator("concat", parts, shape, parts[0].dtype, axis=i32(axis))
+
+
+def _select_structured(node: Node, operands: list[Value]) -> Value:
+    x, shape, dtype = operands[0], node.result.shape, node.result.dtype
+    match node.op:
+        case "broadcast":
+            sizes = dict(zip(node["axes"], x.shape, strict=True))
+            return _tile(ops.reshape(x, [sizes.get(axis, 1) for axis in range(len(shape))]), shape)
+        case "transpose":
+            moved = [axis for axis in node["permutation"] if x.shape[axis] != 1]
+            if moved == sorted(moved):
+                return ops.reshape(x, shape)
+            perms = Verbatim(f"array<i32: {', '.join(map(str, node['permutation']))}>")
+            return operator("transpose", [x], shape, dtype, perms=perms)
+        case "slice":
+            return operator("slice", [x], shape, dtype, shapes=(node["starts"], shape))
+        case "pad":
+            amounts = tuple(amount for pair in zip(node["low"], node["high"], strict=True) for amount in pair)
+            return operator("pad", [x, ops.reshape(operands[1], [1])], shape, dtype, shapes=(amounts,))
+        case "concatenate":
+            return _concat(operands, node["axis"])
+        case "reverse":
+            for axis in node["axes"]:
+                x = operator("reverse", [x], shape, dtype, axis=i32(axis))
+            return x
+        case "reduce":
+            for axis in node["axes"]:
+                name = f"reduce_{_REDUCTIONS[node['combiner']]}"
+                x = operator(name, [x], ops.replaced(x.shape, axis, 1), dtype, axis=i32(axis))
+            return ops.reshape(x, shape)
+        case "gather" | "scatter":
+            ordered = [x, operands[-1], *operands[1:-1]]
+            return ops.squeeze(operator(node.op, [ops.unsqueeze(y, 0) for y in ordered], (1, *shape), dtype), 0)
+    raise UnsupportedError(f"TOSA has no operator for '{node.op}'")
+
+
+def select_operators(graph: Graph) -> Graph:
+    def rule(node: Node, operands: list[Value]) -> Replacement:
+        if node.op in ("constant", "reshape", "custom_call", "assert", "cond", "while"):
+            return None
+        return _select_pointwise(node, operands) if node.op in POINTWISE else _select_structured(node, operands)
+
+    return rewrite(graph, rule, stage="target")
+
+
+def confine_indices(graph: Graph) -> Graph:
+    """An index out of range is undefined in TOSA. A gather clamps it, and a scatter sends it to a spare row."""
+    ranges = Ranges(graph)
+
+    def rule(node: Node, operands: list[Value]) -> Replacement:
+        if node.op not in ("gather", "scatter"):
+            return None
+        x, rows = operands[0], operands[-1]
+        size, count = x.shape[0], rows.shape[0]
+        if ranges.within(node.operands[-1], 0, size - 1):
+            return None
+        if node.op == "gather":
+            return ops.gather(x, [ops.clamp(rows, 0, size - 1)])
+        spare = ops.constant(np.arange(size, size + count, dtype=np.int32))
+        rows = ops.where((rows >= 0) & (rows < size), rows, spare)
+        return emit("scatter", ops.pad_axis(x, 0, 0, count), operands[1], rows, **node.attrs)[:size]
+
+    return rewrite(graph, rule)
