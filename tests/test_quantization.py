@@ -11,6 +11,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from torchao.testing.pt2e._xnnpack_quantizer import XNNPACKQuantizer, get_symmetric_quantization_config
 
 import torchlower
+from examples.models import MODELS
 from tests.targets.tosa_harness import operators_in
 
 decomposed = torch.ops.quantized_decomposed
@@ -257,3 +258,23 @@ def test_weight_only_layers_stay_packed(name, target):
     torch.testing.assert_close(actual, model(x))
     scales_and_zeros = 2 * 48 * 2 * 4
     assert 0 <= stored_bytes(text) - 48 * 64 * bits // 8 <= scales_and_zeros
+
+
+@pytest.fixture(scope="module")
+def resnet():
+    images = F.interpolate(torch.randn(4, 3, 14, 14, generator=torch.Generator().manual_seed(0)), 224, mode="bilinear")
+    return quantized(MODELS["resnet18"].load(), images[:1], is_per_channel=True), images
+
+
+@pytest.mark.slow
+@every_target
+def test_resnet_gives_the_same_top_class(resnet, target):
+    model, images = resnet
+    module = torchlower.lower(model, (images[:1],), target=target)
+    compiled = module.compile(engine=ENGINES[target], engine_options={"level": "8k"} if target == "tosa" else None)
+    for image in images.split(1):
+        assert compiled(image).argmax() == model(image).argmax()
+    assert_integer_contractions(str(module), target, 21)
+    if target == "tosa":
+        assert_no_float_inside(str(module))
+        assert operators_in(module)["transpose"] <= 2

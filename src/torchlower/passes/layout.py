@@ -5,6 +5,7 @@ from typing import Any
 
 from torchlower.ir import Graph, Node, Value, ops
 from torchlower.ir.primitives import POINTWISE
+from torchlower.passes.quantized import affine
 from torchlower.passes.rewrite import Replacement, copy_node, rewrite
 from torchlower.passes.simplify import simplify
 
@@ -54,6 +55,10 @@ def _sink_transposes(node: Node, operands: list[Value]) -> Replacement:
     place = _to_channels_first(x.rank)
     if node.op in POINTWISE:
         return _viewed(copy_node(node, list(map(_stored, operands)))[0])
+    if affine.is_composite(node, "quantize", "dequantize"):
+        attributes, build = node["attributes"], getattr(affine, node["name"])
+        axis = None if attributes["axis"] is None else place[attributes["axis"]]
+        return _viewed(build(_stored(x), *operands[1:], **{**attributes, "axis": axis}))
     if node.op in _PER_AXIS_ATTRIBUTES:
         changes = {name: _reordered(node[name]) for name in _PER_AXIS_ATTRIBUTES[node.op]}
         return _viewed(copy_node(node, [_stored(x), *operands[1:]], **changes)[0])
