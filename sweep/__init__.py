@@ -1,0 +1,1 @@
+"""Compares torchlower with eager PyTorch on PyTorch's own OpInfo database. Run `python -m sweep --help`."""

@@ -1,0 +1,80 @@
+"""When a result agrees with eager's."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from sweep.cases import Case
+
+Tensors = Sequence[torch.Tensor]
+
+TOLERANCES = {torch.float64: 1e-7, torch.complex128: 1e-7, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+DEFAULT_TOLERANCE = 1e-3
+
+
+def _top_k(case: Case, outputs: Tensors) -> Tensors:
+    values, positions = outputs
+    dim = case.sample.args[1] if len(case.sample.args) > 1 else -1
+    return [values.sort(dim).values, case.sample.input.gather(dim, positions).sort(dim).values]
+
+
+def _selected(dim_position: int) -> Callable[[Case, Tensors], Tensors]:
+    def determined(case: Case, outputs: Tensors) -> Tensors:
+        x, args = case.sample.input, case.sample.args
+        if len(outputs) == 1 or x.ndim == 0:
+            return outputs
+        dim = case.sample.kwargs.get("dim", args[dim_position] if len(args) > dim_position else -1)
+        positions = outputs[1] if outputs[1].ndim == x.ndim else outputs[1].unsqueeze(dim)
+        return [outputs[0], x.gather(dim, positions).reshape(outputs[1].shape)]
+
+    return determined
+
+
+def _singular_vectors(case: Case, outputs: Tensors) -> Tensors:
+    if len(outputs) == 1 or not case.sample.kwargs.get("compute_uv", True):
+        return outputs
+    u, s, vh = outputs
+    vh, count = vh.mH if case.entry.name == "svd" else vh, s.shape[-1]
+    return [s, (u[..., :count] * s[..., None, :]) @ vh[..., :count, :], u.mH @ u, vh @ vh.mH]
+
+
+def _eigenvectors(_: Case, outputs: Tensors) -> Tensors:
+    values, vectors = outputs
+    return [values, (vectors * values[..., None, :]) @ vectors.mH, vectors.mH @ vectors]
+
+
+# PyTorch leaves part of these results open: which of equal elements is named, or a vector's sign.
+# Each function gives the part that is determined.
+DETERMINED_PART: dict[str, Callable[[Case, Tensors], Tensors]] = {
+    "topk": _top_k,
+    "kthvalue": _selected(1),
+    "mode": _selected(0),
+    "svd": _singular_vectors,
+    "linalg.svd": _singular_vectors,
+    "linalg.eigh": _eigenvectors,
+}
+
+
+def difference(ours: Tensors, theirs: Tensors, tolerance: float, *, values: bool = True) -> str | None:
+    if len(ours) != len(theirs):
+        return f"{len(ours)} results in place of {len(theirs)}"
+    for position, (a, b) in enumerate(zip(ours, theirs, strict=True)):
+        if (a.dtype, a.shape) != (b.dtype, b.shape):
+            return f"result {position} is {a.dtype}{list(a.shape)} in place of {b.dtype}{list(b.shape)}"
+        a, b = a.detach(), b.detach()
+        if values and (wrong := ~_close(a, b, tolerance)).any():
+            count = f"{int(wrong.sum())} of {b.numel()}"
+            return f"result {position} has {a[wrong][0].item()} in place of {b[wrong][0].item()} ({count} differ)"
+    return None
+
+
+def _close(ours: torch.Tensor, theirs: torch.Tensor, tolerance: float) -> torch.Tensor:
+    """Each element is held to its own size, or to a tenth of the median size if it has cancelled to less."""
+    if not (theirs.is_floating_point() or theirs.is_complex()):
+        return ours == theirs
+    tolerance = max(tolerance, TOLERANCES.get(theirs.dtype, DEFAULT_TOLERANCE))
+    wide = torch.complex128 if theirs.is_complex() else torch.float64
+    ours, theirs = ours.to(wide), theirs.to(wide)
+    finite = theirs[theirs.isfinite()].abs()
+    floor = 0.1 * max(float(finite.median()) if finite.numel() else 0.0, 0.1)
+    return torch.isclose(ours, theirs, rtol=tolerance, atol=tolerance * floor, equal_nan=True)

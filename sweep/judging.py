@@ -1,0 +1,112 @@
+"""The verdict on one entry, in one mode and element type, for each back end."""
+
+import itertools
+import os
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from sweep.cases import Case, entries, seeded_cases, takes
+from sweep.comparison import DEFAULT_TOLERANCE, TOLERANCES, difference
+from sweep.modes import MODES, Batch, UntraceableError
+from sweep.results import CRASH, PASS, REFUSED, SEVERITY, SKIPPED, WRONG, Column, Result
+from torchlower.errors import LoweringError
+
+ENGINE_SAMPLES = 2
+_SAMPLES_IN_A_TRACE = 12
+_MAX_UNTRACEABLE = 6  # samples; an entry is given up if PyTorch traces none of its first ones
+
+
+@dataclass(frozen=True)
+class _Verdict:
+    case: Case
+    status: str
+    reason: str = ""
+
+
+def _verdict_of_error(case: Case, error: Exception) -> _Verdict:
+    if isinstance(error, UntraceableError):
+        return _Verdict(case, SKIPPED, str(error))
+    if isinstance(error, LoweringError):
+        problem = error.problems[0]
+        reason = f"{problem.location.operator}: {problem.reason}".removeprefix(": ")
+        return _Verdict(case, CRASH if error.stage == "engine" or "rule failed" in reason else REFUSED, reason)
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return _Verdict(case, CRASH, f"{type(error).__name__}: {error} ({os.path.basename(frame.filename)}:{frame.lineno})")
+
+
+def _lowered(mode: str, cases: Sequence[Case]) -> list[Batch | _Verdict]:
+    """All the cases as one program if that works, and otherwise each on its own."""
+    try:
+        return [MODES[mode](cases)]
+    except Exception as error:
+        if len(cases) == 1:
+            return [_verdict_of_error(cases[0], error)]
+    return [item for case in cases for item in _lowered(mode, [case])]
+
+
+def _run(item: Batch | _Verdict, backend: str, tolerance: float) -> list[_Verdict]:
+    if isinstance(item, _Verdict):
+        return [item]
+    try:
+        observed = list(zip(item.cases, item.actual(backend), item.expected(), strict=True))
+    except Exception as error:
+        return [_verdict_of_error(case, error) for case in item.cases]
+    found = [(case, difference(ours, theirs, tolerance, values=case.deterministic)) for case, ours, theirs in observed]
+    return [_Verdict(case, WRONG if reason else PASS, reason or "") for case, reason in found]
+
+
+def _first_traceable(mode: str, cases: Iterator[Case], count: int) -> list[Batch | _Verdict]:
+    items: list[Batch | _Verdict] = []
+    skipped = 0
+    while count and skipped < _MAX_UNTRACEABLE and (chosen := list(itertools.islice(cases, count))):
+        lowered = _lowered(mode, chosen)
+        count = sum(isinstance(item, _Verdict) and item.status == SKIPPED for item in lowered)
+        skipped += count
+        items += lowered
+    return items
+
+
+def _cpu_seconds() -> float:
+    return sum(os.times()[:4])
+
+
+def _summary(name: str, column: Column, verdicts: Iterable[_Verdict], seconds: float) -> Result:
+    verdicts = list(verdicts)
+    if not verdicts:
+        return Result(name, column, SKIPPED, "eager runs none of its samples on a CPU", seconds=seconds)
+    tried = [verdict for verdict in verdicts if verdict.status != SKIPPED]
+    worst = max(verdicts, key=lambda verdict: SEVERITY.index(verdict.status))
+    reason = " ".join(worst.reason.split())[:400] + (f" @ {worst.case}" if worst.reason else "")
+    deterministic = any(verdict.case.deterministic for verdict in tried)
+    return Result(name, column, worst.status, reason, len(tried), deterministic, round(seconds, 3))
+
+
+def judge(name: str, mode: str, dtype: str, backends: Sequence[str], limit: int | None = None) -> Iterator[Result]:
+    """One result for each back end, in order. The interpreter runs `limit` samples, and an engine the first two."""
+    start, entry, element_type = _cpu_seconds(), entries()[name], getattr(torch, dtype)
+    tolerance = TOLERANCES.get(element_type, DEFAULT_TOLERANCE)
+    if not takes(entry, element_type, mode == "gradient"):
+        yield from (Result(name, Column(mode, dtype, backend), SKIPPED) for backend in backends)
+        return
+    cases = seeded_cases(entry, element_type, mode == "gradient")
+    first = min(limit or ENGINE_SAMPLES, ENGINE_SAMPLES)
+    if limit and list(backends) == ["interpreter"]:
+        first = min(limit, _SAMPLES_IN_A_TRACE)
+    head = _first_traceable(mode, cases, first)
+    for backend in backends:
+        verdicts = [verdict for item in head for verdict in _run(item, backend, tolerance)]
+        if backend == "interpreter" and any(verdict.status != SKIPPED for verdict in verdicts):
+            rest = itertools.islice(cases, limit and limit - first)
+            while _goes_on(verdicts) and (chosen := list(itertools.islice(rest, _SAMPLES_IN_A_TRACE))):
+                verdicts += [verdict for item in _lowered(mode, chosen) for verdict in _run(item, backend, tolerance)]
+        yield _summary(name, Column(mode, dtype, backend), verdicts, _cpu_seconds() - start)
+        start = _cpu_seconds()
+
+
+def _goes_on(verdicts: Sequence[_Verdict]) -> bool:
+    """After a refusal, later samples could still show a wrong result, unless nothing lowers at all."""
+    statuses = {verdict.status for verdict in verdicts}
+    return PASS in statuses and WRONG not in statuses

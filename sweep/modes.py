@@ -1,0 +1,118 @@
+"""Several samples traced as one program, lowered once, and run on any back end."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch.aot_autograd import aot_function, make_boxed_func
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.export import Dim
+from torch.utils import _pytree as pytree
+
+from sweep import backends
+from sweep.cases import Case, as_tensors
+from sweep.comparison import DETERMINED_PART, Tensors
+from torchlower.capture.export import export
+from torchlower.capture.importers import import_export, import_graph
+from torchlower.errors import LoweringError
+from torchlower.runtime.pipeline import Function, to_function
+
+
+class UntraceableError(Exception):
+    """PyTorch itself cannot make a graph of the sample."""
+
+
+class Forward:
+    """Through `torch.export`. The results to compare are the outputs, and then the inputs after the call."""
+
+    is_dynamic = False
+
+    def __init__(self, cases: Sequence[Case]) -> None:
+        self.cases = cases
+        inputs = [case.inputs() for case in cases]
+        shapes = pytree.tree_map(lambda x: dict.fromkeys(range(x.ndim), Dim.AUTO), inputs)
+        dynamic_shapes = (shapes,) if self.is_dynamic and any(pytree.tree_leaves(shapes)) else None
+        try:
+            exported = export(self._program, (inputs,), None, dynamic_shapes)
+        except LoweringError as error:
+            raise UntraceableError(error.problems[0].reason) from error
+        self.functions = [to_function(import_export(exported))]
+
+    def _program(self, inputs: list[list[torch.Tensor]]) -> list[Any]:
+        return [pytree.tree_leaves(case(tensors)) for case, tensors in zip(self.cases, inputs, strict=True)]
+
+    def _observe(self, program: Callable[..., Any]) -> list[Tensors]:
+        inputs = [[tensor.detach() for tensor in case.inputs()] for case in self.cases]
+        observed = []
+        for case, outputs, tensors in zip(self.cases, program(inputs), inputs, strict=True):
+            determined = DETERMINED_PART.get(case.entry.name, lambda _, outputs: outputs)
+            observed.append([*determined(case, as_tensors(outputs)), *tensors])
+        return observed
+
+    def expected(self) -> list[Tensors]:
+        return self._observe(self._program)
+
+    def actual(self, backend: str) -> list[Tensors]:
+        return self._observe(backends.load(self.functions[0], backend))
+
+
+class Dynamic(Forward):
+    is_dynamic = True
+
+
+class Gradient:
+    """Through AOTAutograd's two graphs, tuned as under `torch.compile`. The results are outputs and gradients."""
+
+    def __init__(self, cases: Sequence[Case]) -> None:
+        self.cases = cases
+        graphs: list[fx.GraphModule] = []
+        self._runners: list[Callable[..., Any]] = []
+
+        def note(module: fx.GraphModule, _: Any) -> Any:
+            position = len(graphs)
+            graphs.append(module)
+            self._runners.append(module)
+            return make_boxed_func(lambda *arguments: list(self._runners[position](*arguments)))
+
+        self._traced = aot_function(self._program, note, note, min_cut_rematerialization_partition)
+        try:
+            self._observe(self._traced)
+        except Exception as error:
+            raise UntraceableError(f"AOTAutograd could not trace it: {type(error).__name__}: {error}") from error
+        self.functions: list[Function] = [to_function(import_graph(module, guarded=True)) for module in graphs]
+
+    def _program(self, inputs: list[list[torch.Tensor]]) -> list[list[torch.Tensor]]:
+        """The outputs are copied, or AOTAutograd would leave the gradient of a view to eager."""
+        results = [case.sample.output_process_fn_grad(case(x)) for case, x in zip(self.cases, inputs, strict=True)]
+        return [[y.clone() for y in pytree.tree_leaves(ys) if _is_differentiable(y)] for ys in results]
+
+    def _observe(self, program: Callable[..., Any]) -> list[Tensors]:
+        inputs = [case.inputs() for case in self.cases]
+        outputs = program(inputs)
+        wanted = [[x for x in tensors if x.requires_grad] for tensors in inputs]
+        flat_outputs = [y for y in itertools.chain(*outputs) if y.requires_grad]
+        flat_wanted = list(itertools.chain(*wanted))
+        if not (flat_outputs and flat_wanted):
+            raise UntraceableError("no output has a gradient")
+        generator = torch.Generator().manual_seed(0)
+        weights = [torch.randn(y.shape, generator=generator, dtype=y.dtype) for y in flat_outputs]
+        grads: Iterator[Any] = iter(torch.autograd.grad(flat_outputs, flat_wanted, weights, materialize_grads=True))
+        return [[*ys, *itertools.islice(grads, len(xs))] for ys, xs in zip(outputs, wanted, strict=True)]
+
+    def expected(self) -> list[Tensors]:
+        return self._observe(self._program)
+
+    def actual(self, backend: str) -> list[Tensors]:
+        self._runners[:] = map(functools.partial(backends.load, backend=backend, tune=True), self.functions)
+        return self._observe(self._traced)
+
+
+def _is_differentiable(output: Any) -> bool:
+    return isinstance(output, torch.Tensor) and (output.is_floating_point() or output.is_complex())
+
+
+Batch = Forward | Gradient
+MODES: dict[str, type[Batch]] = {"forward": Forward, "gradient": Gradient, "dynamic": Dynamic}

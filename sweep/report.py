@@ -1,0 +1,113 @@
+"""Writes the page on operator coverage from a sweep's results."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import torch
+
+from sweep.backends import BACKENDS
+from sweep.modes import MODES
+from sweep.results import CRASH, PASS, REFUSED, SKIPPED, WRONG, Column, Result
+
+_BACKEND_TITLES = {
+    "interpreter": "Interpreter",
+    "xla": "StableHLO on XLA",
+    "iree": "Linalg on IREE",
+    "tosa": "TOSA on the reference model",
+}
+_METHOD = """\
+## Method
+
+`make coverage` runs the sweep and writes this page. `python -m sweep --help` shows how to run a part of it, as in
+`python -m sweep --backends interpreter,xla --modes forward,gradient 'linalg.*'`.
+
+- An entry counts if it takes the element type on a CPU, its inputs determine its values, and PyTorch can trace it.
+  Random operators are lowered and run too, but only their shapes and types are compared, so they do not count.
+- The samples of an entry are put in a seeded order. An engine runs the first two that PyTorch can trace. The
+  interpreter runs all of them unless `--samples` limits it; the table says how many were run.
+- An entry passes if every sample agrees with eager. Integers and booleans must be equal, and NaN and infinities must
+  be in the same places. A float may differ by 1e-3 of its own size, or of a tenth of its tensor's median size (at
+  least 0.01) if that is more. The bound is 1e-7 for `float64`, 1e-2 for `float16` and 5e-2 for `bfloat16`.
+- Where PyTorch leaves a choice open (the index of one of several equal elements, the sign of a singular vector),
+  the part that is determined is compared.
+- `forward` goes through `torch.export` and runs the portable text. `gradient` runs AOTAutograd's forward and backward
+  graphs, as `torch.compile` does. `dynamic` marks every dimension `Dim.AUTO` and runs the dynamic text at the sample's
+  sizes, StableHLO after shape refinement.
+- *Refused* is a `LoweringError` with a reason. *Crashed* is any other error, an engine that rejects our text, a
+  process that dies, or a hang. *Wrong* is a result that differs from eager's.
+
+## Indices out of range
+
+Eager raises an error for an index outside its axis. A lowered program does not check: a read takes the nearest
+element of the axis, and a write is dropped. Neither touches memory outside the tensor. A negative index counts from
+the end wherever eager accepts one.
+"""
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join(f"| {' | '.join(str(cell).replace('|', '/') for cell in line)} |\n" for line in lines)
+
+
+def _order(column: Column) -> tuple[object, ...]:
+    return column.dtype != "float32", column.dtype, list(MODES).index(column.mode), BACKENDS.index(column.backend)
+
+
+def _shares(results: Sequence[Result]) -> str:
+    rows = []
+    for column in sorted({result.column for result in results if result.counts}, key=_order):
+        counted = [result for result in results if result.column == column and result.counts]
+        counts = Counter(result.status for result in counted)
+        share = f"{counts[PASS] / len(counted):.1%}"
+        numbers = [len(counted), sum(r.samples for r in counted), *(counts[s] for s in (REFUSED, CRASH, WRONG))]
+        rows.append([f"`{column.dtype}`", column.mode, _BACKEND_TITLES[column.backend], share, *numbers])
+    return _table(["Type", "Mode", "Back end", "Pass", "Entries", "Samples", "Refused", "Crashed", "Wrong"], rows)
+
+
+def _plain_reason(result: Result) -> str:
+    reason = re.sub(r"(?<![\w.])/[\w./-]+", "", result.reason.partition(" @ ")[0])
+    return reason if len(reason) <= 160 else f"{reason[:157]}..."
+
+
+def _places(columns: Sequence[Column]) -> str:
+    parts = [dict.fromkeys(part) for part in zip(*sorted(columns, key=_order), strict=True)]
+    return "; ".join(", ".join(part) for part in parts)
+
+
+def _gaps(results: Sequence[Result]) -> str:
+    columns = defaultdict(list)
+    for result in results:
+        if result.failed:
+            columns[result.entry, result.status.lower(), _plain_reason(result)].append(result.column)
+    rows = [
+        [f"`{entry}`", _places(found), status, reason] for (entry, status, reason), found in sorted(columns.items())
+    ]
+    return _table(["Entry", "Where", "Outcome", "Reason"], rows)
+
+
+def _not_counted(results: Sequence[Result]) -> str:
+    reasons = defaultdict(list)
+    for result in results:
+        if result.column == Column("forward", "float32", "interpreter") and not result.counts:
+            if result.status != SKIPPED:
+                reason = "Random or uninitialized values"
+            elif not result.reason:
+                reason = "Does not take `float32` on a CPU"
+            else:
+                reason = "Does not run in eager on a CPU" if " @ " not in result.reason else "`torch.export` fails"
+            reasons[reason].append(f"`{result.entry}`")
+    return _table(["Why", "Entries"], [[reason, ", ".join(sorted(names))] for reason, names in sorted(reasons.items())])
+
+
+def write_docs(results: Sequence[Result], path: Path) -> None:
+    version = torch.__version__.partition("+")[0]
+    sections = [
+        f"# Operator coverage\n\nThe share of the OpInfo entries of PyTorch {version} that agree with eager.\n",
+        _shares(results),
+        _METHOD,
+        f"## Gaps\n\n{_gaps(results)}",
+        f"## Entries that do not count\n\nThese are left out of the `float32` figures.\n\n{_not_counted(results)}",
+    ]
+    path.write_text("\n".join(sections), encoding="utf-8")

@@ -1,0 +1,59 @@
+"""What a sweep finds, and the JSON-lines file that keeps it."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+PASS, REFUSED, WRONG, CRASH, SKIPPED = "pass", "refused", "WRONG", "crash", "skipped"
+SEVERITY = (SKIPPED, PASS, REFUSED, CRASH, WRONG)
+
+
+class Column(NamedTuple):
+    mode: str
+    dtype: str
+    backend: str
+
+    def __str__(self) -> str:
+        return "/".join(self)
+
+
+@dataclass(frozen=True)
+class Result:
+    entry: str
+    column: Column
+    status: str
+    reason: str = ""
+    samples: int = 0  # how many were tried
+    deterministic: bool = True  # otherwise only shapes and types were compared
+    seconds: float = 0.0  # of CPU time
+
+    @property
+    def counts(self) -> bool:
+        return self.deterministic and self.status != SKIPPED
+
+    @property
+    def failed(self) -> bool:
+        return self.status not in (PASS, SKIPPED)
+
+
+class Store:
+    """The last line for an entry and a column is the one that holds."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.results: dict[tuple[str, Column], Result] = {}
+        for line in path.read_text(encoding="utf-8").splitlines() if path.exists() else ():
+            try:
+                fields = json.loads(line)
+            except json.JSONDecodeError:  # an interrupted sweep may leave half a line
+                continue
+            result = Result(**{**fields, "column": Column(*fields["column"])})
+            self.results[result.entry, result.column] = result
+
+    def add(self, result: Result) -> None:
+        self.results[result.entry, result.column] = result
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with self._path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(dataclasses.asdict(result)) + "\n")
