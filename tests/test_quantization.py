@@ -1,6 +1,10 @@
 """Models quantized with PT2E, and weight-only ones, on every target."""
 
+import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -117,7 +121,7 @@ def test_each_layer_is_within_one_step(target):
     for actual, expected in zip(results, model(*arguments), strict=True):
         assert_within_a_step(actual, expected)
     if target == "tosa":
-        assert "f32" not in text.split("func.func")[1]
+        assert not re.search(r"[x<]f32>", text)
         assert operators_in(text).keys() >= {
             "rescale",
             "avg_pool2d",
@@ -126,6 +130,16 @@ def test_each_layer_is_within_one_step(target):
             "matmul",
             "table",
         }
+
+
+@pytest.mark.slow
+def test_integer_tosa_runs_on_iree():
+    contractions, others = layers()
+    model = Function(lambda a, b: [layer(a, b) for layer in contractions + others])
+    arguments = int8(2, 4, 8, 7), int8(2, 4, 8, 7)
+    results = torchlower.lower(model, arguments, target="tosa").compile(engine="iree")(*arguments)
+    for actual, expected in zip(results, model(*arguments), strict=True):
+        assert_within_a_step(actual, expected)
 
 
 class Residual(nn.Module):
@@ -278,3 +292,60 @@ def test_resnet_gives_the_same_top_class(resnet, target):
     if target == "tosa":
         assert_no_float_inside(str(module))
         assert operators_in(module)["transpose"] <= 2
+
+
+def as_separate_layers(model, x):
+    """A module from every quantized activation that a layer reads to every one that it writes, and its arguments."""
+    interpreter = torch.fx.Interpreter(model, garbage_collect_values=False)
+    interpreter.run(x)
+    graph, copies = torch.fx.Graph(), {}
+    activations = model.graph.find_nodes(op="call_function", target=decomposed.quantize_per_tensor.default)
+    given = {
+        node: graph.placeholder(f"given_{node.name}")
+        for node in [*model.graph.find_nodes(op="placeholder"), *activations]
+    }
+    for node in model.graph.nodes:
+        if node.op in ("get_attr", "call_function"):
+            copies[node] = graph.node_copy(node, (copies | given).__getitem__)
+    graph.output([copies[node] for node in activations])
+    return torch.fx.GraphModule(model, graph), tuple(interpreter.env[node] for node in given)
+
+
+@pytest.mark.slow
+@every_target
+def test_each_layer_of_resnet_is_within_one_step(resnet, target):
+    model, arguments = as_separate_layers(resnet[0], resnet[1][:1])
+    for actual, expected in zip(run(model, arguments, target)[0], model(*arguments), strict=True):
+        assert_within_a_step(actual, expected)
+
+
+def test_the_integer_core_has_no_floats():
+    x = torch.randn(1, 3, 12, 12)
+    model = quantized(Residual(), x, is_per_channel=True)
+    expected = model(x)
+    core, (image,), (logits,) = torchlower.integer_core(model)
+    q = image.quantize(x)
+    assert torch.equal(logits.dequantize(core(q)), expected) and torch.equal(model(x), expected)
+    actual, text = run(core, (q,), "tosa")
+    assert (actual.int() - core(q).int()).abs().max() <= 1
+    assert not re.search(r"[x<]f32>", text)
+
+
+def test_a_float_boundary_has_no_integer_core():
+    model = torch.export.export(nn.Linear(2, 2), (torch.randn(1, 2),)).module()
+    with pytest.raises(torchlower.LoweringError, match=r"the input .* does not go through one quantize_per_tensor"):
+        torchlower.integer_core(model)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("VELA" not in os.environ, reason="VELA must name the `vela` command of an environment of its own")
+@pytest.mark.parametrize("accelerator", ["ethos-u55-128", "ethos-u65-256", "ethos-u85-512"])
+def test_vela_compiles_resnet(resnet, accelerator, tmp_path):
+    core, (image,), _ = torchlower.integer_core(resnet[0])
+    torchlower.lower(core, (image.quantize(resnet[1][:1]),), target="tosa").save(tmp_path / "resnet.mlir")
+    translate = Path(sys.executable).with_name("tosa-translate")
+    subprocess.run([translate, "--serialize", "resnet.mlir", "-o", "resnet.tosa"], cwd=tmp_path, check=True)
+    command = [os.environ["VELA"], "resnet.tosa", "--accelerator-config", accelerator, "--output-format", "raw"]
+    vela = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert vela.returncode == 0, vela.stderr
+    assert re.search(r"CPU operators = 0 ", vela.stdout)

@@ -1,8 +1,25 @@
 """torchlower compiles PyTorch programs to MLIR, and runs them on XLA and IREE."""
 
-from torchlower.errors import ArgumentError, LoweringError
+from torchlower.capture.quantized import integer_core
+from torchlower.diagnostics.check import CheckReport, check
+from torchlower.errors import ArgumentError, LoadError, LoweringError
 from torchlower.runtime.api import compile, lower
 from torchlower.runtime.module import Module
+from torchlower.runtime.saved.loading import load
+from torchlower.runtime.training.step import train_step
 from torchlower.signature import Signature
 
-__all__ = ["ArgumentError", "LoweringError", "Module", "Signature", "compile", "lower"]
+__all__ = [
+    "ArgumentError",
+    "CheckReport",
+    "LoadError",
+    "LoweringError",
+    "Module",
+    "Signature",
+    "check",
+    "compile",
+    "integer_core",
+    "load",
+    "lower",
+    "train_step",
+]

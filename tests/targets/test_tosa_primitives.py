@@ -59,7 +59,22 @@ def test_the_max_of_no_longs_does_not_fit():
         run(specialize(case.graph(dynamic=True), EMPTY_SIZES[0]), case.inputs(EMPTY_SIZES[0]))
 
 
+IREE_FAULTS = {
+    **{
+        f"float_arithmetic_{dtype}": "IREE folds a product with 0 to 0, even of NaN"
+        for dtype in ("f16", "bf16", "f32", "f64")
+    },
+    **{f"float_functions_{dtype}": "IREE's sine of 10000 has only 3 right digits" for dtype in ("f32", "f64")},
+    "complex_structure": "IREE fails to translate its own output to LLVM",
+}
+
+
+def on_iree(case):
+    reason = IREE_FAULTS.get(case.name)
+    return pytest.param(case, marks=[pytest.mark.xfail(reason=reason)] if reason else [])
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("case", LOWERED, ids=str)
+@pytest.mark.parametrize("case", [on_iree(case) for case in LOWERED], ids=str)
 def test_primitives_on_iree(case):
     check(case, case.graph(), inputs_that_fit(case, STATIC), "iree")

@@ -22,7 +22,10 @@ class Verbatim:
 
 
 def operator(name: str, operands: Sequence[Value], shape: Sequence[int], dtype: DType, **attributes: Any) -> Value:
-    """`tosa.<name>`. The attribute `shapes` holds the operands of type `!tosa.shape`, which follow the first."""
+    """`tosa.<name>`. The attribute `shapes` holds the operands of type `!tosa.shape`, which follow the first.
+
+    An attribute whose name starts with `_` is for our passes, and is not printed.
+    """
     return ops.custom_call(f"tosa.{name}", operands, [TensorType(shape, dtype)], **attributes)[0]
 
 

@@ -19,6 +19,7 @@ from torchlower.targets.tosa.rescaling import HEADROOM, Sum, Term, centered, con
 from torchlower.targets.tosa.windows import pool
 
 _DEPTH = 12  # operations between a dequantize and a quantize
+_REARRANGE = ("reshape", "transpose", "slice", "pad")
 _FACTOR_BITS = 14  # the least precision of a constant factor that has to become an integer
 
 
@@ -109,9 +110,7 @@ def _as_sum(x: Value, depth: int, gain: float = math.inf) -> Sum | None:
     if node is None or depth == 0 or x.dtype is not DType.F32:
         return None
     sums_up = node.op in ("reduce", "window") and node["combiner"] == "add"
-    if not (
-        sums_up or node.op in ("add", "sub", "neg", "mul", "div", "reshape", "pad") or is_operator(node, "avg_pool2d")
-    ):
+    if not (sums_up or node.op in ("add", "sub", "neg", "mul", "div", *_REARRANGE) or is_operator(node, "avg_pool2d")):
         return None
     first = _as_sum(node.operands[0], depth - 1)
     if first is None or node.op == "neg":
@@ -149,7 +148,7 @@ def _times_constant(total: Sum, factor: np.ndarray) -> Sum | None:
 
 def _pooled(node: Node, term: Term, gain: float) -> Sum | None:
     q = term.integers
-    if node.op in ("reshape", "pad"):
+    if node.op in _REARRANGE:
         if node.op == "pad" and ops.splat_of(node.operands[1]) != 0:
             return None
         operands = [q, ops.constant(term.zero, q.dtype)][: len(node.operands)]

@@ -3,8 +3,8 @@
 import itertools
 import math
 
-from torchlower.ir import Graph, Node, Value
-from torchlower.targets.tosa.operators import INT32_MAX, INT32_MIN, MOVEMENT
+from torchlower.ir import Graph, Node, Value, ops
+from torchlower.targets.tosa.operators import INT32_MAX, INT32_MIN, MOVEMENT, is_operator
 
 Range = tuple[int, int]
 
@@ -43,6 +43,8 @@ class Ranges:
             return (int(node["value"].min()), int(node["value"].max())) if node["value"].size else None
         if node.op == "arg_reduce":
             return 0, node.operands[0].shape[node["axis"]] - 1
+        if is_operator(node, "rescale") and (bound := node["attributes"]["_bound"]):
+            return -bound, bound
         if node.regions or node.op in ("custom_call", "iota", "bitcast"):
             return None
         if node.op == "select":
@@ -50,7 +52,7 @@ class Ranges:
         if node.op == "gather":
             return self[node.operands[0]]
         if any(x.dtype.is_float for x in node.operands):
-            return None
+            return _clamped_range(node.operands[0]) if node.op == "convert" else None
         operands = [self[x] for x in node.operands]
         if node.op in MOVEMENT or node.op == "convert":
             return _hull(operands)
@@ -59,6 +61,18 @@ class Ranges:
             low, high = operands[0]
             return {"add": (low * count, high * count), "max": (low, high), "min": (low, high)}.get(node["combiner"])
         return _arithmetic(node.op, *operands) if len(operands) <= 2 else None
+
+
+def _clamped_range(x: Value) -> Range | None:
+    """Integers that bound a float which was clamped between constants, and perhaps rounded."""
+    rounding = x.produced_by("round", "floor", "ceil")
+    upper = (rounding.operands[0] if rounding else x).produced_by("min")
+    lower = upper.operands[0].produced_by("max") if upper else None
+    if upper is None or lower is None:
+        return None
+    low, high = ops.splat_of(lower.operands[1]), ops.splat_of(upper.operands[1])
+    is_bounded = low is not None and high is not None and -math.inf < low <= high < math.inf
+    return (math.floor(low), math.ceil(high)) if is_bounded else None
 
 
 def _hull(bounds: list[Range]) -> Range:

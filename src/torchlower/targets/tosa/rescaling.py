@@ -50,6 +50,7 @@ def rescale(x: Value, zero: int, ratio: np.ndarray | float, dtype: DType, new_ze
         per_channel=ratios.size > 1,
         input_unsigned=False,
         output_unsigned=False,
+        _bound=math.ceil(255 * ratios.max()) if (x.dtype, dtype) == (DType.I8, DType.I32) else None,
     )
 
 

@@ -58,6 +58,8 @@ def _clamp(op: str, x: Value, bound: float) -> Value:
     if x.node is not None and is_operator(x.node, "clamp"):
         (low, high), x = x.node["attributes"]["_bounds"], x.node.operands[0]
     low, high = ((max if op == "max" else min)(end, bound) for end in (low, high))
+    if (low, high) == (x.dtype.lowest, x.dtype.highest):
+        return x
     low_text, high_text = (Verbatim(f"{literal(end, x.dtype)} : {x.dtype}") for end in (low, high))
     return operator("clamp", [x], x.shape, x.dtype, min_val=low_text, max_val=high_text, _bounds=(low, high))
 
