@@ -56,9 +56,9 @@ class Sizes:
         return TensorType(map(self.size, tensor.shape), ir_dtype(tensor.dtype))
 
     def requirements(self, guards: Iterable[sympy.Basic], reason: str) -> list[Requirement]:
-        """The guards that are about known sizes, and that their ranges do not already imply."""
+        """The guards that are about known sizes, and that say more than their ranges or than being above 1."""
         found = []
-        for guard in (part for guard in guards for part in sympy.And.make_args(guard)):
+        for guard in (part for whole in guards for part in sympy.And.make_args(whole)):
             if not self.knows(guard) or "IsNonOverlappingAndDense" in str(guard):
                 continue
             if guard.is_Relational:
@@ -66,12 +66,17 @@ class Sizes:
                 found.append(Requirement(left, relation, right, reason))
             else:
                 found.append(Requirement(self._truth(guard), "==", 1, f"{reason}: {guard.xreplace(self.known)}"))
-        return [requirement for requirement in dict.fromkeys(found) if not requirement.holds()]
+        traced = {
+            symbol: SizeSymbol(symbol.name, min(max(symbol.lower, 2), symbol.upper), symbol.upper)
+            for symbol in self.known.values()
+            if isinstance(symbol, SizeSymbol) and symbol.lower >= 0
+        }
+        return [requirement for requirement in dict.fromkeys(found) if not requirement.substitute(traced).holds()]
 
     def _relation(self, guard: sympy.Basic) -> tuple[Size, Relation, Size]:
         guard = guard.reversed if guard.rel_op in (">", ">=") else guard
         (a, a_divisor), (b, b_divisor) = self._ratio(guard.lhs), self._ratio(guard.rhs)
-        left, right = a * b_divisor + (guard.rel_op == "<"), b * a_divisor
+        left, right = a * b_divisor + int(guard.rel_op == "<"), b * a_divisor
         return sizes.normalize(left), _RELATIONS[guard.rel_op], sizes.normalize(right)
 
     def _truth(self, condition: sympy.Basic) -> Size:
