@@ -1,9 +1,10 @@
 """Compiles Linalg, TOSA or Torch-dialect text with IREE in this process, and runs it."""
 
 import functools
+import itertools
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import iree.runtime as hal
@@ -38,7 +39,7 @@ _ELEMENT_TYPES = {
 _ALIGNMENT = 64  # bytes; IREE reads host memory in place only at such addresses
 _SMALL = 1 << 14  # bytes; a copy of less than this is cheaper than sharing
 _DIAGNOSTIC_LENGTH = 1500  # characters; a diagnostic may print a whole weight
-_FAILED_ASSERTION = re.compile(r"FAILED_PRECONDITION; (.*?)(?:; ?\n|$)", re.DOTALL)
+_FAILED_ASSERTION = re.compile(r"FAILED_PRECONDITION; (.*?)(?:; \n|; $|$)", re.DOTALL)
 
 
 class Engine:
@@ -137,18 +138,25 @@ class _Memory:
             buffer = self._allocator.allocate_buffer_copy(self._kind, self._usage, self._device, data)
         return hal.HalBufferView(buffer, array.shape, _element_type(DType.of(array)))
 
-    def download(self, view: Any, dtype: DType) -> np.ndarray:
-        shape, size = view.shape, view.byte_length
+    def _bytes(self, view: Any) -> np.ndarray:
+        size = view.byte_length
         if size == 0:
-            return np.empty(shape, dtype.numpy)
+            return np.empty(0, np.uint8)
         if self._on_host:
-            data = view.map().asarray([size], np.dtype(np.uint8))
-        else:
-            data = hal.DeviceArray(
-                self._device, hal.HalBufferView(view.get_buffer(), [size], hal.HalElementType.UINT_8)
-            )
-            data = data.to_host()
-        return data.view(dtype.numpy).reshape(shape)
+            return view.map().asarray([size], np.dtype(np.uint8))
+        flat = hal.HalBufferView(view.get_buffer(), [size], hal.HalElementType.UINT_8)
+        return hal.DeviceArray(self._device, flat).to_host()
+
+    def download(self, view: Any, dtype: DType) -> np.ndarray:
+        return self._bytes(view).view(dtype.numpy).reshape(view.shape)
+
+    def mapped(self, views: Sequence[Any]) -> Iterator[np.ndarray]:
+        """The host memory of those views that a large result could lie in."""
+        return (self._bytes(view) for view in views if self._on_host and view.byte_length >= _SMALL)
+
+    def is_mutable(self, view: Any) -> bool:
+        """False of a module's constant."""
+        return not int(view.get_buffer().allowed_usage()) & int(hal.BufferUsage.SHARING_IMMUTABLE)
 
 
 class Executable:
@@ -161,10 +169,9 @@ class Executable:
         self._lock = threading.Lock()  # a context runs one call at a time
 
     def __call__(self, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        arrays = [to_array(argument) for argument in arguments]
-        views = self._weights + [self._memory.upload(array, borrow=True) for array in arrays]
-        inputs, outputs = hal.VmVariantList(len(views)), hal.VmVariantList(len(self._result_types))
-        for view in views:
+        views = [self._memory.upload(to_array(argument), borrow=True) for argument in arguments]
+        inputs, outputs = hal.VmVariantList(len(self._weights) + len(views)), hal.VmVariantList(len(self._result_types))
+        for view in (*self._weights, *views):
             inputs.push_ref(view.ref)
         try:
             with self._lock:
@@ -173,8 +180,13 @@ class Executable:
             if failed := _FAILED_ASSERTION.search(str(error)):
                 raise ArgumentError(failed[1]) from None
             raise
-        results = []
+        results: list[np.ndarray] = []
         for position, dtype in enumerate(self._result_types):
-            array = self._memory.download(outputs.get_as_object(position, hal.HalBufferView), dtype)
-            results.append(to_tensor(array.copy()))
-        return results
+            view = outputs.get_as_object(position, hal.HalBufferView)
+            array = self._memory.download(view, dtype)
+            others = itertools.chain(results, self._memory.mapped([*self._weights, *views]))
+            is_private = array.nbytes >= _SMALL and self._memory.is_mutable(view)
+            results.append(
+                array if is_private and not any(np.may_share_memory(array, x) for x in others) else array.copy()
+            )
+        return [to_tensor(array) for array in results]

@@ -31,6 +31,10 @@ class Tensor:
     element: Element | None = None
     splat: Callable[[ScalarWriter], SSA] | None = None  # every element is this scalar
 
+    @property
+    def is_view(self) -> bool:
+        return bool(self.stored and self.element)
+
 
 def uniform(type: TensorType, scalar: SSA) -> Tensor:
     return Tensor(type, splat=lambda _: scalar)

@@ -39,7 +39,7 @@ def _reshape(w: FunctionWriter, node: Node, x: Tensor) -> SSA | Tensor:
         return body.read(x, [None if size == 1 else next(moving) for size in x.type.shape])
 
     only_units = [size for size in x.type.shape if size != 1] == [size for size in result.shape if size != 1]
-    return Tensor(result, _reshaped(w, x, result), element if only_units and x.stored and x.element else None)
+    return Tensor(result, _reshaped(w, x, result), element if only_units and x.is_view else None)
 
 
 def _reshaped(w: FunctionWriter, x: Tensor, result: TensorType) -> SSA:
@@ -72,10 +72,15 @@ def expand(w: FunctionWriter, x: SSA, groups: Groups, result: TensorType) -> SSA
 
 
 @translates("transpose")
-def _transpose(w: FunctionWriter, node: Node, x: Tensor) -> SSA:
-    source, output = w.store(x), w.empty(node.result.type)
+def _transpose(w: FunctionWriter, node: Node, x: Tensor) -> Tensor:
+    permutation, source, output = list(node["permutation"]), w.store(x), w.empty(node.result.type)
+
+    def element(body: Body, at: Position) -> SSA:
+        return body.read(x, [at[permutation.index(axis)] for axis in range(len(at))])
+
     operands = f"ins({source} : {source.type}) outs({output} : {output.type})"
-    return w.assign(output.type, f"linalg.transpose {operands} permutation = {list(node['permutation'])}")
+    stored = w.assign(output.type, f"linalg.transpose {operands} permutation = {permutation}")
+    return Tensor(node.result.type, stored, element if x.is_view else None)
 
 
 def _box(w: FunctionWriter, starts: Sequence[Size | SSA], shape: Shape, steps: Sequence[int]) -> str:

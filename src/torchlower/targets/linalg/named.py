@@ -74,7 +74,11 @@ def legal_convolution(node: Node, x: Value, kernel: Value) -> Value:
     width = node.result.shape[-2 if last else -1]
     slides = any(size != 1 for size in kernel.shape[2:])
     if groups == 1 and slides and isinstance(width, int) and width > _CONV_WIDTH_MULTIPLE:
-        padding[-1] = (padding[-1][0], padding[-1][1] + -width % _CONV_WIDTH_MULTIPLE * strides[-1])
+        spare = -width % _CONV_WIDTH_MULTIPLE * strides[-1]  # only outputs that are cut off see these columns
+        if (pad := x.produced_by("pad")) and padding[-1][1] == 0 and node["input_dilations"][-1] == 1:
+            high = ops.replaced(pad["high"], -1, pad["high"][-1] + spare)  # IREE fails on a pad of a pad
+            x, spare = emit("pad", *pad.operands, **{**pad.attrs, "high": high}), 0
+        padding[-1] = (padding[-1][0], padding[-1][1] + spare)
     x = ops.pad_spatial(x, padding, node["input_dilations"], False)
     result = ops.narrow(_convolve(x, kernel, strides, dilations, groups, dtype), -1, 0, width)
     return ops.convert(ops.move_axis(result, 1, -1) if last else result, node["dtype"])

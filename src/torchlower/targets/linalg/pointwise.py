@@ -79,7 +79,13 @@ def _pointwise(w: FunctionWriter, node: Node, *operands: Tensor) -> Tensor:
     type = node.result.type
     if type.dtype in HOST_TYPES and all(x.splat and x.type.dtype in HOST_TYPES for x in operands):
         return uniform(type, _scalar_operation(w, node, [w.scalar(x) for x in operands]))
-    return Tensor(type, element=lambda body, at: _scalar_operation(body, node, [body.read(x, at) for x in operands]))
+
+    def element(body: Body, at: Position) -> SSA:
+        return _scalar_operation(body, node, [body.read(x, at) for x in operands])
+
+    recipe = Tensor(type, element=element)
+    stays_a_view = node.op == "convert" and operands[0].is_view  # IREE would fuse it into a gather that reads it
+    return Tensor(type, w.store(recipe), element) if stays_a_view else recipe
 
 
 @translates("constant")
