@@ -16,7 +16,9 @@ from torch.utils import _pytree as pytree
 from torchlower import trees
 from torchlower.capture.graphs import Autocast
 from torchlower.capture.locations import MODEL_ATTRIBUTE, users_frame, users_line
+from torchlower.capture.meta import inputs_on_cpu, weights_as_if_on_cpu
 from torchlower.capture.recorder import TRACING_LOCK
+from torchlower.capture.recurrent import WholeRecurrentLayers
 from torchlower.errors import Location, LoweringError, Problem
 
 
@@ -59,7 +61,9 @@ def _wrap(model: Callable[..., Any], found: list[trees.Tree] | None) -> torch.nn
         _record_users_lines()
         leaves: list[Any] = []
         assert found is not None
-        found.append(trees.flatten(getattr(self, MODEL_ATTRIBUTE)(*args, **kwargs), leaves))
+        with WholeRecurrentLayers():
+            outputs = getattr(self, MODEL_ATTRIBUTE)(*args, **kwargs)
+        found.append(trees.flatten(outputs, leaves))
         return tuple(leaves)
 
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -127,9 +131,11 @@ def export(
     try:
         if hasattr(dynamic_shapes, "dynamic_shapes"):  # a ShapesCollection or AdditionalInputs
             dynamic_shapes = dynamic_shapes.dynamic_shapes(wrapper, tuple(args), dict(kwargs or {}))
-        args, kwargs = _distinct((tuple(args), dict(kwargs or {})))
-        with TRACING_LOCK, torch.random.fork_rng(devices=[]):
+        args, kwargs = inputs_on_cpu(_distinct((tuple(args), dict(kwargs or {}))))
+        with TRACING_LOCK, torch.random.fork_rng(devices=[]), weights_as_if_on_cpu(wrapper) as originals:
             program = torch.export.export(wrapper, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict)
+            for table in (program.state_dict, program.constants):
+                table.update({name: originals[id(held)] for name, held in table.items() if id(held) in originals})
     except Exception as error:
         frames = "".join(traceback.format_tb(error.__traceback__))
         reason = f"torch.export could not trace the program: {type(error).__name__}: {error}"
