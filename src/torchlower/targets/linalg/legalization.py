@@ -11,6 +11,7 @@ from torchlower.passes.quantized import lower_quantized
 from torchlower.passes.rewrite import Replacement, copy_node, rewrite
 from torchlower.passes.simplify import simplify
 from torchlower.passes.split_complex import split_complex
+from torchlower.passes.weight_layout import contract_weights_last
 from torchlower.targets.linalg import named, searches
 from torchlower.targets.linalg.elementary import EXPANSIONS
 
@@ -24,7 +25,7 @@ def legalize(graph: Graph, options: TargetOptions) -> Graph:
     graph = rewrite(split_complex(inline_composites(lower_quantized(graph))), _compute_in_f32, stage="linalg")
     graph = simplify(rewrite(graph, _expand, stage="linalg"))
     # Simplifying may fold a complex result into a constant, and would undo the named operations' forms.
-    return rewrite(split_complex(graph), _name, stage="linalg")
+    return rewrite(contract_weights_last(split_complex(graph)), _name, stage="linalg")
 
 
 def _is_narrow(dtype: DType) -> bool:

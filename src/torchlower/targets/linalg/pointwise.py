@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from torchlower.ir import DType, Node, sizes
+from torchlower.ir import DType, Node
 from torchlower.ir.primitives import COMPARISONS, POINTWISE, free_axes, identity_of
 from torchlower.targets.linalg.function import Body, Coordinate, FunctionWriter, Position, Tensor, uniform
 from torchlower.targets.linalg.scalars import ScalarWriter, scalar_type, signless, type_of

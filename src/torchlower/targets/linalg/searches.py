@@ -147,7 +147,7 @@ def _scatter(w: FunctionWriter, node: Node, x: Tensor, updates: Tensor, rows: Te
         return [body.cast("arith.index_cast", found, "i64")]
 
     offsets_type = TensorType([x.type.shape[0] + 1], DType.I64)
-    offsets = None if _are_few(count) else Tensor(offsets_type, *w.tabulate([offsets_type], first_update))
+    offsets = None if _are_few(count) else Tensor(offsets_type, w.tabulate([offsets_type], first_update)[0])
 
     def elements(body: Body, at: Position) -> Sequence[SSA]:
         def combine(i: SSA, old: SSA) -> list[SSA]:
