@@ -43,6 +43,17 @@ def _eigenvectors(_: Case, outputs: Tensors) -> Tensors:
     return [values, (vectors * values[..., None, :]) @ vectors.mH, vectors.mH @ vectors]
 
 
+def _spectrum(values: torch.Tensor) -> torch.Tensor:
+    """Sorted along a slanted line, on which neither conjugates nor real numbers tie."""
+    return values.gather(-1, (values.real + 0.37 * values.imag).argsort(-1))
+
+
+def _general_eigenvectors(case: Case, outputs: Tensors) -> Tensors:
+    values, vectors = outputs
+    residual = case.sample.input.to(vectors.dtype) @ vectors - vectors * values[..., None, :]
+    return [_spectrum(values), 1 + residual.abs(), torch.linalg.vector_norm(vectors, dim=-2)]
+
+
 # PyTorch leaves part of these results open: which of equal elements is named, or a vector's sign.
 # Each function gives the part that is determined.
 DETERMINED_PART: dict[str, Callable[[Case, Tensors], Tensors]] = {
@@ -52,6 +63,8 @@ DETERMINED_PART: dict[str, Callable[[Case, Tensors], Tensors]] = {
     "svd": _singular_vectors,
     "linalg.svd": _singular_vectors,
     "linalg.eigh": _eigenvectors,
+    "linalg.eig": _general_eigenvectors,
+    "linalg.eigvals": lambda _, outputs: [_spectrum(outputs[0])],
 }
 
 

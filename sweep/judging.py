@@ -1,5 +1,7 @@
 """The verdict on one entry, in one mode and element type, for each back end."""
 
+import contextlib
+import io
 import itertools
 import os
 import traceback
@@ -40,7 +42,8 @@ def _verdict_of_error(case: Case, error: Exception) -> _Verdict:
 def _lowered(mode: str, cases: Sequence[Case]) -> list[Batch | _Verdict]:
     """All the cases as one program if that works, and otherwise each on its own."""
     try:
-        return [MODES[mode](cases)]
+        with contextlib.redirect_stderr(io.StringIO()):  # export prints the graph of whatever it cannot trace
+            return [MODES[mode](cases)]
     except Exception as error:
         if len(cases) == 1:
             return [_verdict_of_error(cases[0], error)]

@@ -24,6 +24,16 @@ def threshold_backward(grad: Value, x: Value, threshold: Operand) -> Value:
     return ops.where(x <= threshold, 0, grad)
 
 
+@pointwise(aten.softshrink)
+def softshrink(x: Value, threshold: Operand) -> Value:
+    return ops.where(abs(x) <= threshold, 0, x - ops.copy_sign(ops.convert(threshold, x.dtype), x))
+
+
+@pointwise(aten.hardshrink_backward, aten.softshrink_backward)
+def shrink_backward(grad: Value, x: Value, threshold: Operand) -> Value:
+    return ops.where(abs(x) <= threshold, 0, grad)
+
+
 @pointwise(aten.sigmoid_backward)
 def sigmoid_backward(grad: Value, y: Value) -> Value:
     return grad * ops.conjugate(y * (1 - y))

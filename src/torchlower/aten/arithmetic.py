@@ -99,6 +99,14 @@ def sign(x: Value) -> Value:
     return x if x.dtype.is_bool else ops.convert(x > 0, x.dtype) - ops.convert(x < 0, x.dtype)
 
 
+@rule(aten.angle.default, widen=True)
+def angle(x: Value) -> Value:
+    if x.dtype.is_complex:
+        return ops.atan2(ops.imag(x), ops.real(x))
+    x = ops.convert(x, result_dtype().compute)
+    return ops.where(ops.is_nan(x), x, ops.convert(x < 0, x.dtype) * math.pi)
+
+
 @pointwise(aten.copysign)
 def copysign(magnitude: Value, sign: Operand) -> Value:
     return ops.copy_sign(magnitude, ops.convert(sign, magnitude.dtype))
@@ -116,12 +124,12 @@ pointwise(aten.clamp_max)(ops.minimum)
 
 @pointwise(aten.fmax, prims.fmax)
 def fmax(a: Value, b: Value) -> Value:
-    return ops.where(ops.ne(b, b) | (a > b), a, b)
+    return ops.where(ops.ne(b, b) | (a >= b), a, b)
 
 
 @pointwise(aten.fmin, prims.fmin)
 def fmin(a: Value, b: Value) -> Value:
-    return ops.where(ops.ne(b, b) | (a < b), a, b)
+    return ops.where(ops.ne(b, b) | (a <= b), a, b)
 
 
 @pointwise(aten.addcmul)

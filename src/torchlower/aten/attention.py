@@ -8,7 +8,7 @@ from torchlower.aten.registry import aten, rule
 from torchlower.ir import Size, Value, ops
 
 
-def _repeat_heads(x: Value, q: Value) -> Value:
+def repeat_heads(x: Value, q: Value) -> Value:
     """Keys or values with one head for each of the query's."""
     if min(x.rank, q.rank) < 3 or x.shape[-3] in (1, q.shape[-3]) or q.shape[-3] == 1:
         return x
@@ -28,7 +28,7 @@ def _factor(q: Value, scale: Any) -> Value:
 
 
 def _scores(q: Value, k: Value, mask: Value | None, causal: bool, scale: Any) -> Value:
-    scores = (q @ ops.swap_axes(_repeat_heads(k, q), -1, -2)) * _factor(q, scale)
+    scores = (q @ ops.swap_axes(repeat_heads(k, q), -1, -2)) * _factor(q, scale)
     if mask is not None:
         scores = scores + (ops.where(mask, 0.0, -math.inf) if mask.dtype.is_bool else mask)
     if causal:
@@ -44,7 +44,7 @@ def _attend(scores: Value, q: Value, v: Value, dropout: float) -> tuple[Value, V
     total = ops.reduce_sum(weights, -1, keepdim=True)
     total = ops.where(ops.eq(total, 0), 1, total)
     kept = keep_scaled(weights, dropout)[0] if dropout else weights
-    return (kept @ _repeat_heads(v, q)) / total, (shift + ops.log(total))[..., 0]
+    return (kept @ repeat_heads(v, q)) / total, (shift + ops.log(total))[..., 0]
 
 
 @rule(aten.scaled_dot_product_attention, widen=True)
@@ -82,8 +82,8 @@ def flash_attention_backward(
     scale: Any,
 ) -> tuple[Value, Value, Value]:
     weights = ops.exp(_scores(q, k, attn_mask, causal, scale) - log_total[..., None])
-    weight_grads = grad @ ops.swap_axes(_repeat_heads(v, q), -1, -2)
+    weight_grads = grad @ ops.swap_axes(repeat_heads(v, q), -1, -2)
     score_grads = weights * (weight_grads - ops.reduce_sum(grad * output, -1, keepdim=True)) * _factor(q, scale)
     k_grad = _sum_repeats(ops.swap_axes(score_grads, -1, -2) @ q, k.shape[-3])
     v_grad = _sum_repeats(ops.swap_axes(weights, -1, -2) @ grad, v.shape[-3])
-    return score_grads @ _repeat_heads(k, q), k_grad, v_grad
+    return score_grads @ repeat_heads(k, q), k_grad, v_grad

@@ -3,7 +3,7 @@
 from typing import Any
 
 from torchlower.aten.registry import aten, prims, result_dtype, result_shape, rule
-from torchlower.ir import DType, Value, ops
+from torchlower.ir import DType, Size, Value, ops
 from torchlower.ir.ops import Operand
 
 
@@ -52,9 +52,22 @@ def arange(start: Operand, end: Any = None, step: Operand = 1, **_: Any) -> Valu
     return _progression(0 if end is None else start, step)
 
 
+@rule(aten.range.step, aten.range.default)
+def inclusive_range(start: Operand, end: Any, step: Operand = 1, **_: Any) -> Value:
+    return _progression(start, step)
+
+
 @rule(prims.iota)
 def iota(_: Any, *, start: Operand, step: Operand, **__: Any) -> Value:
     return _progression(start, step)
+
+
+def evenly_spaced(first: Value, last: Value, count: Size) -> Value:
+    """Each half is counted from its own end, so that both ends are exact."""
+    steps = ops.arange(count)
+    step = (last - first) / ops.maximum(count - 1, 1)
+    is_early = (steps < count // 2) | ops.eq(count, 1)
+    return ops.where(is_early, first + step * steps, last - step * (count - 1 - steps))
 
 
 @rule(aten.eye)

@@ -13,7 +13,7 @@ from torch import fx
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
-from torchlower.aten import scalars
+from torchlower.aten import modules, scalars
 from torchlower.aten.registry import RULES, calling
 from torchlower.capture.graphs import outputs, placeholders
 from torchlower.capture.locations import locate
@@ -21,7 +21,7 @@ from torchlower.capture.operators import named_arguments, parameters
 from torchlower.capture.program import Program, number_dtype
 from torchlower.capture.recorder import SYMBOLIC, outside_tracing
 from torchlower.capture.sizes import Sizes, finite_range
-from torchlower.errors import LoweringError, Problem, UnsupportedError
+from torchlower.errors import LoweringError, ModuleCall, Problem, UnsupportedError
 from torchlower.ir import DType, Graph, Shape, Size, TensorType, Value, ops
 from torchlower.ir.builder import Builder, building, current
 from torchlower.ir.sizes import UNBOUNDED, SizeSymbol
@@ -77,6 +77,7 @@ class _Lowering:
         self.problems: list[Problem] = []
         self.key: Value | None = None
         self._kept = kept
+        self._entered: list[ModuleCall] = []
         self._snapshots: dict[Any, np.ndarray] = {}
         self._root = root
         self.draws = 0
@@ -88,9 +89,22 @@ class _Lowering:
         for node, argument in values.items():
             if isinstance(node.meta.get("val"), torch.SymInt) and isinstance(argument, Value):
                 values[node] = self._number(argument, node.meta["val"])
-        for node in graph.nodes:
-            if node.op not in ("get_attr", "call_function"):
-                continue
+        self._run_calls([node for node in graph.nodes if node.op in ("get_attr", "call_function")], values)
+        builder.location = outer_location
+        return list(fx.map_arg(outputs(graph), values.__getitem__))
+
+    def _run_calls(self, nodes: Sequence[fx.Node], values: dict[fx.Node, Any]) -> None:
+        for call, run in modules.split_by_call(nodes, self._entered):
+            if call is None:
+                self._run_nodes(run, values)
+            else:
+                self._entered.append(call)
+                modules.lower_as_composite(call, run, values, self._run_calls)
+                self._entered.pop()
+
+    def _run_nodes(self, nodes: Sequence[fx.Node], values: dict[fx.Node, Any]) -> None:
+        builder = current()
+        for node in nodes:
             builder.location = locate(node)
             if any(values[source] is _Failed for source in node.all_input_nodes) and "refusal" not in node.meta:
                 values[node] = self._stand_in(node)
@@ -102,8 +116,6 @@ class _Lowering:
             except Exception as error:
                 self._report(node, error)
                 values[node] = self._stand_in(node)
-        builder.location = outer_location
-        return list(fx.map_arg(outputs(graph), values.__getitem__))
 
     def _report(self, node: fx.Node, error: Exception) -> None:
         reason = str(error) if isinstance(error, UnsupportedError) else f"its rule failed with {error!r}"
@@ -219,6 +231,8 @@ class _Lowering:
                 self._conform(r, e, node) if i in used else r
                 for i, (r, e) in enumerate(zip(result, expected, strict=True))
             ]
+        if node.target is torch.ops.aten.sym_size.int and isinstance(expected, torch.SymInt):
+            self._learn(expected, result)
         if isinstance(expected, SYMBOLIC):
             return self._number(result, expected)
         if not isinstance(expected, torch.Tensor):
@@ -229,11 +243,15 @@ class _Lowering:
         if not isinstance(result, Value) or (result.dtype, result.rank) != (dtype, expected.ndim):
             raise UnsupportedError(f"its rule gives {result} in place of {dtype}{list(expected.shape)}")
         for have, want in zip(result.shape, expected.shape, strict=True):
-            if isinstance(want, torch.SymInt) and want.node.expr.is_Symbol:
-                self.sizes.known.setdefault(want.node.expr, have)
+            self._learn(want, have)
         traced = [self._known_size(size) for size in expected.shape]
         shape = [have if want is None else want for have, want in zip(result.shape, traced, strict=True)]
         return ops.assume_shape(result, shape, "the result must have the size that PyTorch traced")
+
+    def _learn(self, traced: int | torch.SymInt, size: Size) -> None:
+        """PyTorch names a size that depends on data with a new symbol."""
+        if isinstance(traced, torch.SymInt) and traced.node.expr.is_Symbol:
+            self.sizes.known.setdefault(traced.node.expr, size)
 
     def _number(self, result: Any, expected: Any) -> Any:
         symbol = expected.node.expr

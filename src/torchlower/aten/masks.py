@@ -6,9 +6,10 @@ from torchlower.ir.builder import current
 from torchlower.ir.sizes import UNBOUNDED, SizeSymbol
 
 
-def data_dependent_size(count: Value, bound: Size) -> Size:
+def data_dependent_size(count: Value, bound: Size | None) -> Size:
     """A new size with the value of a rank-0 i64 that is between 0 and `bound`."""
-    symbol = SizeSymbol(f"count{len(current().data_symbols)}", 0, min(sizes.bounds(bound)[1], UNBOUNDED))
+    largest = UNBOUNDED if bound is None else min(sizes.bounds(bound)[1], UNBOUNDED)
+    symbol = SizeSymbol(f"count{len(current().data_symbols)}", 0, largest)
     return ops.bind_size(count, symbol, bound)
 
 
@@ -67,3 +68,10 @@ def masked_scatter(x: Value, mask: Value, source: Value) -> Value:
     x, mask = ops.broadcast_all(x, mask)
     taken = ops.gather(ops.flatten(source), [ranks_among_true(ops.flatten(mask))])
     return ops.where(mask, ops.reshape(taken, x.shape), x)
+
+
+@rule(aten.masked_scatter_backward)
+def masked_scatter_backward(grad: Value, mask: Value, shape: list[Size]) -> Value:
+    flat, length = ops.flatten(ops.broadcast_to(mask, grad.shape)), sizes.product(shape)
+    places = ops.where(flat, ranks_among_true(flat), length)
+    return ops.reshape(ops.scatter(ops.full((length,), 0, grad.dtype), [places], ops.flatten(grad)), shape)

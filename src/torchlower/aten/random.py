@@ -4,6 +4,9 @@ The values have eager's distributions, but not its stream.
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from torchlower.aten.registry import aten, current_call, prims, result_dtype, result_shape, rule
@@ -25,9 +28,31 @@ def threefry(key: tuple[Value, Value], a: Value, b: Value) -> tuple[Value, Value
     return a, b
 
 
+_passes: ContextVar[tuple[Value, ...]] = ContextVar("passes", default=())
+
+
+@contextmanager
+def loop_pass(count: Value) -> Iterator[None]:
+    """Inside a loop's body, makes what is drawn depend on `count`, the number of passes so far."""
+    token = _passes.set((*_passes.get(), count))
+    try:
+        yield
+    finally:
+        _passes.reset(token)
+
+
+def _key_of_pass(key: Value, count: Value) -> Value:
+    """No draw has the number 0, so this block of the stream is never used for values."""
+    words = ops.bitcast(key, DType.U32)
+    counter = ops.bitcast(ops.convert(count, DType.I32), DType.U32)
+    return ops.bitcast(ops.stack(threefry((words[0], words[1]), counter, ops.zeros_like(counter)), 0), DType.I32)
+
+
 def random_words(shape: Shape) -> tuple[Value, Value]:
     """Two independent tensors of random u32."""
     key, draw = current_call().random_key()
+    for passes in _passes.get():
+        key = _key_of_pass(key, passes)
     count = sizes.product(shape)
 
     def expansion(key: Value) -> tuple[Value, Value]:
@@ -93,12 +118,12 @@ rule(prims.normal, widen=True)(lambda _, *, mean, std, **__: normal_with(mean, s
 
 def _integers(low: Operand, high: Operand) -> Value:
     upper, lower = (ops.convert(words, DType.I64) for words in random_words(result_shape()))
-    return (((upper >> 1) << 32) | lower) % ops.sub(high, low) + low
+    return (((upper >> 1) << 32) | lower) % ops.sub(ops.convert(high, DType.I64), low) + low
 
 
 rule(aten.randint.default, widen=True)(lambda high, _, **__: _integers(0, high))
 rule(aten.randint.low, widen=True)(lambda low, high, _, **__: _integers(low, high))
-rule(aten.randint_like.default, widen=True)(lambda _, high, **__: _integers(0, high))
+rule(aten.randint_like.default, aten.randint_like.Tensor, widen=True)(lambda _, high, **__: _integers(0, high))
 rule(aten.randint_like.low_dtype, widen=True)(lambda _, low, high, **__: _integers(low, high))
 
 

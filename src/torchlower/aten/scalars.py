@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from torchlower.aten.registry import aten, prims, rule
+from torchlower.aten.registry import aten, current_call, prims, rule
+from torchlower.errors import UnsupportedError
 from torchlower.ir import DType, Size, Value, ops
 
 
@@ -63,6 +64,22 @@ def sym_size(x: Value, dim: int) -> Size:
 @rule(aten.sym_numel.default)
 def sym_numel(x: Value) -> Size:
     return x.numel
+
+
+@rule(aten.sym_storage_offset.default, aten.sym_stride.int)
+def layout_number(*_: Any) -> Size:
+    """Only one that depends on data gets here. Export asserts that it is not negative, which always holds."""
+    if all(user.target is operator.ge and user.args[1] == 0 for user in current_call().node.users):
+        return 0
+    raise UnsupportedError("the place of a view in memory depends on data")
+
+
+@rule(aten.sym_is_contiguous.default)
+def is_contiguous(*_: Any) -> bool:
+    traced = current_call().node.meta["val"]
+    if not isinstance(traced, bool):
+        raise UnsupportedError("whether the tensor is contiguous depends on its sizes")
+    return traced
 
 
 @rule(aten._assert_scalar, aten._assert_async)

@@ -57,6 +57,12 @@ def _check_inside(memory: Value, start: Size, shape: Sequence[Size], strides: Se
         ops.require(_span(shape, strides, offset), "<=", memory.shape[0], "the view must stay inside its tensor")
 
 
+def _view(memory: Value, shape: Sequence[Size], strides: Sequence[Size], offset: Size) -> Value:
+    if _is_row_major(shape, strides):
+        return ops.reshape(ops.narrow(memory, 0, offset, sizes.product(shape)), shape)
+    return ops.gather(memory, [_addresses(shape, strides, offset)])
+
+
 @rule(aten.as_strided, aten.as_strided_copy, prims.as_strided)
 def as_strided(_: Value, shape: list[Size], strides: list[Size], offset: Size | None) -> Value:
     call = current_call()
@@ -65,9 +71,7 @@ def as_strided(_: Value, shape: list[Size], strides: list[Size], offset: Size | 
     offset = _layout(viewed)[1] if offset is None else offset
     memory = _memory(call.value_of(base), *_layout(base))
     _check_inside(memory, _layout(base)[1], shape, strides, offset)
-    if _is_row_major(shape, strides):
-        return ops.reshape(ops.narrow(memory, 0, offset, sizes.product(shape)), shape)
-    return ops.gather(memory, [_addresses(shape, strides, offset)])
+    return _view(memory, shape, strides, offset)
 
 
 @rule(aten.as_strided_scatter, prims.as_strided_scatter)
@@ -78,3 +82,14 @@ def as_strided_scatter(x: Value, part: Value, shape: list[Size], strides: list[S
     if own_offset == 0 and _is_row_major(x.shape, own_strides):
         return ops.reshape(memory, x.shape)
     return ops.gather(memory, [_addresses(x.shape, own_strides, own_offset)])
+
+
+@rule(aten.resize.default)
+def resize(x: Value, shape: list[Size]) -> Value:
+    """The leading elements in memory. New ones, which eager leaves uninitialized, are zero."""
+    result, size = current_call().node.meta["val"], current_call().size
+    strides, offset = _layout(current_call().node.args[0])
+    if offset != 0 or not _is_row_major(x.shape, strides):
+        raise UnsupportedError("only a contiguous tensor can be resized")
+    memory = ops.pad_axis(ops.flatten(x), 0, 0, sizes.product(shape) - x.numel)
+    return _view(memory, shape, [size(stride) for stride in result.stride()], 0)

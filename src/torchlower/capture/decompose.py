@@ -11,9 +11,10 @@ from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
-from torchlower.capture.graphs import copy_node, outputs, placeholders, subgraph
+from torchlower.capture.graphs import copy_node, outputs, placeholders, subgraph, walk
 from torchlower.capture.locations import locate
-from torchlower.capture.recorder import SYMBOLIC, Recorder, shape_env_of
+from torchlower.capture.mutating import is_users_writer, without_writes
+from torchlower.capture.recorder import SYMBOLIC, Recorder, shape_env_of, symbols_taken
 from torchlower.errors import LoweringError, Problem, UnsupportedError
 
 Decomposition = Callable[..., Any]
@@ -40,13 +41,27 @@ def builtin_decompositions(target: OpOverload) -> list[Decomposition]:
 
 
 def decompose(graph: fx.Graph, policy: Policy) -> fx.Graph:
-    return _Decomposer(policy, shape_env_of(graph)).graph(graph, ())
+    owners = [getattr(node.meta.get("val"), "fake_mode", None) for node in walk(graph)]
+    taken = max((symbols_taken(owner.shape_env) for owner in owners if owner), default=0)
+    return _Decomposer(policy, shape_env_of(graph), taken).graph(graph, ())
+
+
+def composite_parts(node: fx.Node) -> set[Any]:
+    """The operators that eager runs for a node whose own operator is only a name for them."""
+    if not (isinstance(node.target, OpOverload) and node.target._can_decompose()):
+        return set()
+    try:
+        expansion = _Decomposer(Policy(lambda _: True), None)._trace(node, node.target.decompose)
+    except UnsupportedError:
+        return set()
+    return {part.target for part in expansion.nodes} if expansion else set()
 
 
 class _Decomposer:
-    def __init__(self, policy: Policy, shape_env: Any) -> None:
+    def __init__(self, policy: Policy, shape_env: Any, symbols_taken: int) -> None:
         self._policy = policy
         self._shape_env = shape_env
+        self._symbols_taken = symbols_taken
 
     def graph(self, source: fx.Graph, within: tuple[OpOverload, ...]) -> fx.Graph:
         graph = fx.Graph()
@@ -110,11 +125,12 @@ class _Decomposer:
 
     def _trace(self, node: fx.Node, decomposition: Decomposition) -> fx.Graph | None:
         """The decomposition as a graph that takes the node's input nodes, or `None` if it declines."""
+        decomposition = without_writes(node.target, decomposition) if is_users_writer(node.target) else decomposition
         graph = fx.Graph()
         inputs = {source: graph.placeholder(source.name) for source in node.all_input_nodes}
         for source, placeholder in inputs.items():
             placeholder.meta["val"] = source.meta.get("val")
-        recorder = Recorder(graph, _innermost_shape_env(node) or self._shape_env)
+        recorder = Recorder(graph, _innermost_shape_env(node) or self._shape_env, self._symbols_taken)
         try:
             with recorder.recording(locate(node)):
                 stand_ins = {source: recorder.stand_in(placeholder) for source, placeholder in inputs.items()}
@@ -129,6 +145,7 @@ class _Decomposer:
         except Exception as error:
             reason = str(error).strip().split("\n")[0]
             raise UnsupportedError(f"its decomposition failed with {type(error).__name__}: {reason}") from error
+        self._symbols_taken = recorder.symbols_taken
         if recorder.fixed_sizes():
             raise UnsupportedError("its decomposition works only for static sizes")
         _check_results(node, outputs(graph))

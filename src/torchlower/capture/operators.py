@@ -22,6 +22,7 @@ def resolve(operators: Iterable[Any]) -> frozenset[OpOverload]:
     """The overloads that operators, or names such as "aten.gelu" and "torch.aten.add.Tensor", stand for."""
     lone = isinstance(operators, str | OpOverload | OpOverloadPacket)
     found = [_named(item) if isinstance(item, str) else item for item in ([operators] if lone else operators)]
+    found = [getattr(item, "_opoverload", item) for item in found]  # what `torch.library.custom_op` returns
     for operator in found:
         if not isinstance(operator, OpOverload | OpOverloadPacket):
             raise LoweringError(f"{operator!r} is not an operator; name one such as 'aten.gelu'", "options")
@@ -52,7 +53,7 @@ def parameters(operator: OpOverload) -> tuple[tuple[str, bool, Any], ...]:
 def _default(parameter: Any) -> Any:
     default = parameter.default_value
     if isinstance(default, int) and "ScalarType" in str(parameter.real_type):  # schemas hold a dtype as its number
-        return torch.ops.aten.empty(0, dtype=default, device="meta").dtype
+        return torch.ops.aten.empty([0], dtype=default, device="meta").dtype
     return default
 
 

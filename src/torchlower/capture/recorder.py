@@ -46,6 +46,10 @@ def shape_env_of(graph: fx.Graph) -> ShapeEnv | None:
     return None
 
 
+def symbols_taken(shape_env: ShapeEnv | None) -> int:
+    return max(shape_env.unbacked_symint_counter, shape_env.unbacked_symfloat_counter) if shape_env else 0
+
+
 def fork(shape_env: ShapeEnv | None) -> ShapeEnv:
     """A copy that can take new guards, since the original may belong to the user's program."""
     if shape_env is None:
@@ -79,15 +83,31 @@ class _Tracer(proxy_tensor._GraphAppendingTracerEx):
         return node
 
 
+class _FunctionalMode(FunctionalTensorMode):
+    """Records the check of a factorization as it is. PyTorch would order it by a token, which no graph here has."""
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.ops.aten._linalg_check_errors.default:
+            return function(args[0].from_functional(), *args[1:], **kwargs)
+        return super().__torch_dispatch__(function, types, args, kwargs)
+
+
 class Recorder:
-    def __init__(self, graph: fx.Graph, shape_env: ShapeEnv | None) -> None:
+    def __init__(self, graph: fx.Graph, shape_env: ShapeEnv | None, symbols_taken: int = 0) -> None:
+        """Sizes that depend on data are numbered from `symbols_taken`, so that those of two recorders stay apart."""
         self._shape_env = fork(shape_env)
+        first = max(symbols_taken, self.symbols_taken)
+        self._shape_env.unbacked_symint_counter = self._shape_env.unbacked_symfloat_counter = first
         self._guards_seen = len(self._shape_env.guards)
         self._replaced = set(self._shape_env.replacements)
         self._fake_mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=self._shape_env)
         self._tracer = _Tracer(graph)
         self._proxy_mode = proxy_tensor.ProxyTorchDispatchMode(self._tracer, tracing_mode="real")
-        self._functional_mode = FunctionalTensorMode()
+        self._functional_mode = _FunctionalMode()
+
+    @property
+    def symbols_taken(self) -> int:
+        return symbols_taken(self._shape_env)
 
     @contextmanager
     def recording(self, location: Location) -> Iterator[None]:
@@ -101,6 +121,11 @@ class Recorder:
             for mode in (enable_python_dispatcher(), self._fake_mode, self._proxy_mode, self._functional_mode):
                 stack.enter_context(mode)
             yield
+
+    def located(self, node: fx.Node) -> fx.Node:
+        """While recording: gives a node that was added by hand the present location."""
+        node.meta["location"] = dataclasses.replace(self._tracer.location, operator=operator_name(node.target))
+        return node
 
     def stand_in(self, node: fx.Node) -> Any:
         """What to compute with, while recording, in place of a node of the graph."""
