@@ -77,6 +77,19 @@ def gradients(run, model, args=(), kwargs=None):
     return outputs, torch.autograd.grad(loss, wanted, allow_unused=True)
 
 
+def assert_gradients_match(model, inputs, engine):
+    """Some gradients are zero but for rounding, as a key's bias is, so the largest of all sets a floor."""
+    compiled = torch.compile(model, backend="torchlower", options={"engine": engine})
+    (outputs, ours), (expected, theirs) = (gradients(run, model, (), inputs) for run in (compiled, model))
+    assert_matches(outputs, expected)
+    largest = max(float(gradient.abs().max()) for gradient in theirs if gradient is not None)
+    for a, b in zip(ours, theirs, strict=True):
+        if b is None:
+            assert a is None or not a.any()
+        else:
+            torch.testing.assert_close(a, b, rtol=0, atol=1e-3 * float(b.abs().max()) + 1e-6 * largest)
+
+
 def user_programs():
     """The cases that the workspace beside the checkout provides, or none where it is absent."""
     path = Path(__file__).parents[2] / "shared" / "user_programs.py"

@@ -1,6 +1,7 @@
 """Removes in-place operations, by replaying under PyTorch's functionalization the nodes that they can affect."""
 
 import contextlib
+import dataclasses
 import operator
 from collections.abc import Hashable
 from typing import Any
@@ -10,6 +11,7 @@ from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
+from torchlower.capture import mutating
 from torchlower.capture.graphs import aten, copy_node, outputs, placeholders, subgraph
 from torchlower.capture.locations import locate
 from torchlower.capture.operators import named_arguments
@@ -18,6 +20,17 @@ from torchlower.errors import LoweringError, Problem
 
 # Their schemas do not admit that they update running statistics.
 _NORMS = {aten.batch_norm, aten.native_batch_norm, aten._batch_norm_impl_index, aten.instance_norm}
+
+
+# Outside training they give back their input itself, though their traces show a copy.
+_DROPOUTS = {aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout}
+
+
+def _is_its_input(node: fx.Node) -> bool:
+    if getattr(node.target, "overloadpacket", None) not in _DROPOUTS:
+        return False
+    given = named_arguments(node)
+    return not given["train"] or given["p"] == 0
 
 
 def _written(node: fx.Node) -> list[fx.Node]:
@@ -39,7 +52,7 @@ def _aliases(node: fx.Node) -> list[Hashable]:
     """Nodes and storages that the node's result may share memory with."""
     values = [value for value in pytree.tree_leaves(node.meta.get("val")) if isinstance(value, torch.Tensor)]
     if isinstance(node.target, torch._ops.OpOverload):
-        if any(result.alias_info for result in node.target._schema.returns):
+        if _is_its_input(node) or any(result.alias_info for result in node.target._schema.returns):
             return _written(node) or node.all_input_nodes[:1]
     elif node.target is operator.getitem:
         return node.all_input_nodes[:1] if _is_view_list(node.args[0]) else _storages(values)
@@ -90,6 +103,10 @@ def _starts_memory(node: fx.Node, affected: set[fx.Node]) -> bool:
     return True
 
 
+def _always_replayed(node: fx.Node) -> bool:
+    return "autocast" in node.meta or node.target in mutating.WRAPPERS or mutating.is_users_writer(node.target)
+
+
 def functionalize(graph: fx.Graph) -> tuple[fx.Graph, list[int]]:
     """A graph with no in-place operation, and the positions of the placeholders that the given one writes.
 
@@ -102,11 +119,11 @@ def functionalize(graph: fx.Graph) -> tuple[fx.Graph, list[int]]:
                 problem = Problem("a branch or loop body writes to its operands", locate(next(iter(node.users))))
                 raise LoweringError([problem], "functionalize")
     affected = _affected(graph)
-    if not affected and not any("autocast" in node.meta for node in graph.nodes):
+    if not affected and not any(map(_always_replayed, graph.nodes)):
         return graph, []
     replay = _Replay(graph)
     for node in graph.nodes:
-        if "autocast" in node.meta or (node in affected and not _starts_memory(node, affected)):
+        if _always_replayed(node) or (node in affected and not _starts_memory(node, affected)):
             replay.run(node)
         elif node.op != "output":
             replay.copy(node)
@@ -128,7 +145,7 @@ class _Replay:
     def node(self, old: fx.Node) -> Any:
         if old not in self._values:
             return self._copies[old]
-        with self._recorder.recording(locate(old)):
+        with self._recorder.recording(dataclasses.replace(locate(old), calls=None)):
             return self._recorder.current(self._values[old])
 
     def copy(self, old: fx.Node) -> None:
@@ -149,7 +166,10 @@ class _Replay:
             with self._recorder.recording(locate(old)):
                 args, kwargs = fx.map_arg((old.args, old.kwargs), self._value)
                 with torch.autocast(*autocast, cache_enabled=False) if autocast else contextlib.nullcontext():
-                    self._values[old] = old.target(*args, **kwargs)
+                    if old.target in mutating.WRAPPERS or mutating.is_users_writer(old.target):
+                        self._values[old] = mutating.replay(self._recorder, self.graph, old, args, kwargs)
+                    else:
+                        self._values[old] = args[0] if _is_its_input(old) else old.target(*args, **kwargs)
             if self._recorder.fixed_sizes():
                 raise ValueError("PyTorch fixes a dynamic size to do so")
         except Exception as error:

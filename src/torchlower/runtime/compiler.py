@@ -16,6 +16,7 @@ from torchlower.passes.specialize import specialize
 from torchlower.passes.weights import hoist_weights
 from torchlower.runtime.arguments import Symbols
 from torchlower.runtime.boundary import adapt, raising_failures
+from torchlower.runtime.in_place import held_arguments, keep_state_on_failure
 from torchlower.runtime.pipeline import Function
 from torchlower.targets import get_target
 
@@ -38,23 +39,21 @@ class Compiler:
             reads = ", ".join(self._engine.targets)
             raise LoweringError(f"the engine '{choice.name}' reads {reads}, but the module is {target}", "engine")
         self._target, self._signature = get_target(target), function.signature
-        # The callable has checked the sizes, with better messages. TOSA's assertions are all about data.
-        self._options = replace(options, assertions=target == "tosa")
+        # StableHLO asserts only on sizes, which the callable has checked already.
+        self._options = replace(options, assertions=target != "stablehlo")
         self.per_size = self._engine.static_only and target != "tosa"
         graph = function.graph if target == "tosa" else lower_quantized(function.graph)  # TOSA picks a layout first
         if choice.tune and target != "tosa":
             graph = tuning.tune(inline_composites(graph, lambda _: False), choice.name)
             if choice.name == "xla":
-                self._engine = get_engine(
-                    "xla",
-                    {
-                        **(choice.options or {}),
-                        "options": {**tuning.xla_options(graph), **(choice.options or {}).get("options", {})},
-                    },
-                )
+                given = dict(choice.options or {})
+                given["options"] = {**tuning.xla_options(graph), **(given.get("options") or {})}
+                self._engine = get_engine("xla", given)
         self._messages: list[str] = []
         if target == "stablehlo":
             graph, self._messages = assertions_as_result(graph)
+            graph = keep_state_on_failure(graph, self._signature) if self._messages else graph
+        self._in_place = {"held": held_arguments(self._signature, bool(self._messages))} if choice.name == "xla" else {}
         self._graph, self._weights = (graph, []) if target == "tosa" else hoist_weights(graph)
 
     def __call__(self, symbols: Symbols) -> Executable:
@@ -64,6 +63,6 @@ class Compiler:
         results = [result.type for result in legal.results]
         text = str(self._target.write({"main": legal}, self._options))
         executable = raising_failures(
-            self._engine.load(text, "main", arguments, results, self._weights), self._messages
+            self._engine.load(text, "main", arguments, results, self._weights, **self._in_place), self._messages
         )
         return adapt(executable, self._signature, arguments, results[bool(self._messages) :])

@@ -1,5 +1,6 @@
 """The text of modules, functions, control flow and calls."""
 
+import re
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 
@@ -26,6 +27,12 @@ def write(functions: Mapping[str, Graph], options: TargetOptions) -> Text:
 
 def _result_types(node: Node) -> list[str]:
     return [tensor_type(result.type) for result in node.results]
+
+
+def _namespaced(name: str) -> str:
+    """A composite's name must be dotted identifiers."""
+    name = ".".join(filter(None, re.sub(r"[^\w.]", "_", name, flags=re.ASCII).split(".")))
+    return name if "." in name and name[0].isalpha() else f"torchlower.{name or '_'}"
 
 
 def _symbols_of(graph: Graph) -> list[SizeSymbol]:
@@ -95,9 +102,10 @@ class _FunctionWriter(OperationWriter):
                 f"callee = {symbol(name)}, composite.name = {quote(node['name'])}, composite.attributes = {attributes}"
             )
             return self.generic("func.call", [*map(self.size, passed), *operands], _result_types(node), described)
-        described = f"name = {quote(node['name'])}, composite_attributes = {attributes}, decomposition = {symbol(name)}"
+        described = f"name = {quote(_namespaced(node['name']))}, composite_attributes = {attributes}, decomposition = {symbol(name)}"
         return self.generic("stablehlo.composite", operands, _result_types(node), described)
 
     def _write_custom_call(self, node: Node, operands: Operands, _: str) -> Sequence[SSA]:
-        described = f"call_target_name = {quote(node['name'])}, api_version = 4 : i32, backend_config = {attribute(node['attributes'])}"
+        config = attribute(node["attributes"])
+        described = f"call_target_name = {quote(node['name'])}, api_version = 4 : i32, backend_config = {config}"
         return self.generic("stablehlo.custom_call", operands, _result_types(node), described)

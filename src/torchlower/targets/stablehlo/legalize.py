@@ -1,6 +1,6 @@
 """Expresses the primitives that StableHLO lacks in those that it has."""
 
-from torchlower.ir import DType, Graph, Node, Value, ops
+from torchlower.ir import DType, Graph, Node, Value, ops, sizes
 from torchlower.ir.primitives import identity_of
 from torchlower.options import TargetOptions
 from torchlower.passes.erf import erf_from_arithmetic
@@ -21,11 +21,21 @@ def _expand(node: Node, operands: list[Value]) -> Replacement:
     match node.op:
         case "erf":
             return erf_from_arithmetic(operands[0])
+        case "abs" if node.result.dtype.is_unsigned:
+            return operands[0]
+        case "gather":
+            return _gather_from_non_empty(operands[0], operands[1:])
         case "arg_reduce":
             return _first_extreme(operands[0], node["axis"], node["combiner"])
         case "scan" if not isinstance(operands[0].shape[node["axis"]], int):
             return _scan_by_doubling(operands[0], node["axis"], node["combiner"])
     return None
+
+
+def _gather_from_non_empty(x: Value, indices: list[Value]) -> Value:
+    """StableHLO refuses to index an empty axis, even with no index."""
+    missing = [sizes.maximum(1 - size, 0) if axis < len(indices) else 0 for axis, size in enumerate(x.shape)]
+    return ops.gather(ops.pad(x, [0] * x.rank, missing), indices)
 
 
 def _first_extreme(x: Value, axis: int, combiner: str) -> Value:

@@ -193,7 +193,8 @@ class OperationWriter(SizeWriter):
         updates, index = node.operands[1:3]
         axes = list(range(len(operands) - 2))
         attributes = (
-            f"scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = {list(range(index.rank, updates.rank))}, "
+            "scatter_dimension_numbers = #stablehlo.scatter<"
+            f"update_window_dims = {list(range(index.rank, updates.rank))}, "
             f"inserted_window_dims = {axes}, scatter_dims_to_operand_dims = {axes}, index_vector_dim = {index.rank}>, "
             f"unique_indices = {str(node['unique']).lower()}"
         )

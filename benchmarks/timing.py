@@ -1,0 +1,51 @@
+"""Timing in turns, and printing what was measured."""
+
+import statistics
+import time
+from dataclasses import dataclass
+
+import torch
+
+from torchlower import trees
+
+
+@dataclass(frozen=True)
+class Timing:
+    median: float  # seconds
+    spread: float  # the interquartile range, as a share of the median
+
+    def __str__(self):
+        return f"{1000 * self.median:.1f} ±{50 * self.spread:.0f}%"
+
+
+def race(sides, seconds=4.0, min_rounds=7):
+    """Times each side in turns. An untimed call comes first in each turn, while the last side's threads still spin."""
+    times = {name: [] for name in sides}
+    deadline = time.perf_counter() + seconds
+    while len(next(iter(times.values()))) < min_rounds or time.perf_counter() < deadline:
+        for name, function in sides.items():
+            function()
+            start = time.perf_counter()
+            function()
+            times[name].append(time.perf_counter() - start)
+    quartiles = {name: statistics.quantiles(record) for name, record in times.items()}
+    return {name: Timing(median, (high - low) / median) for name, (low, median, high) in quartiles.items()}
+
+
+def check_agreement(actual, expected):
+    """No side is timed unless it agrees with eager to 1e-3 of each output's scale."""
+    ours, theirs = [], []
+    trees.flatten(actual, ours)
+    trees.flatten(expected, theirs)
+    for a, b in zip(ours, theirs, strict=True):
+        torch.testing.assert_close(a, b, rtol=0, atol=1e-3 * float(b.abs().max()))
+
+
+def print_row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_heading(title, *columns):
+    print(f"\n### {title}\n")
+    print_row(*columns)
+    print("|" + "---|" * len(columns))

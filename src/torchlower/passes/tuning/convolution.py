@@ -1,0 +1,93 @@
+"""Forms of channels-last convolution and pooling that XLA runs faster on a CPU than the plain ones."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from torchlower.ir import Node, Shape, Value, ops, sizes
+from torchlower.ir.primitives import identity_of
+from torchlower.passes.rewrite import Replacement
+
+_MAX_UNROLLED_TAPS = 49
+_THIN_INPUT = 4  # channels; with so few, a strided convolution leaves most of each vector register unused
+
+
+def taps(
+    padded: Value, shape: Shape, window: Sequence[int], strides: Sequence[int], dilations: Sequence[int]
+) -> Iterator[tuple[tuple[int, ...], Value]]:
+    """For each position in the window, the element of every window at that position. All take one entry per axis."""
+    for tap in itertools.product(*map(range, window)):
+        yield tap, ops.strided_slice(padded, [i * d for i, d in zip(tap, dilations, strict=True)], shape, strides)
+
+
+def _input_taps(node: Node, x: Value, window: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Value]]:
+    padded = ops.pad_spatial(x, node["padding"], node["input_dilations"], channels_last=True)
+    shape = (*node.result.shape[:-1], x.shape[-1])
+    for tap, part in taps(padded, shape, (1, *window, 1), (1, *node["strides"], 1), (1, *node["dilations"], 1)):
+        yield tap[1:-1], part
+
+
+def pointwise_as_dot(node: Node, operands: list[Value]) -> Replacement:
+    if node.op != "conv" or node["groups"] != 1 or any(size != 1 for size in operands[1].shape[:-2]):
+        return None
+    x, kernel = operands
+    ((_, picked),) = _input_taps(node, x, kernel.shape[:-2])
+    return ops.dot_general(picked, ops.reshape(kernel, kernel.shape[-2:]), ([-1], [0]), dtype=node["dtype"])
+
+
+def depthwise_as_shifts(node: Node, operands: list[Value]) -> Replacement:
+    """XLA's grouped convolution is dozens of times slower than this sum."""
+    if node.op != "conv" or node["groups"] == 1:
+        return None
+    x, kernel = (ops.convert(operand, node["dtype"]) for operand in operands)
+    window = kernel.shape[:-2]
+    if (
+        kernel.shape[-2:] != (1, node["groups"])
+        or not sizes.is_static(*window)
+        or math.prod(window) > _MAX_UNROLLED_TAPS
+    ):
+        return None
+    return functools.reduce(ops.add, (part * kernel[(*tap, 0)] for tap, part in _input_taps(node, x, window)))
+
+
+def _blocks_to_channels(x: Value, first: int, strides: Sequence[int]) -> Value:
+    """Moves each stride-sized block of the axes from `first` into the axis after them."""
+    count = len(strides)
+    spatial = x.shape[first : first + count]
+    split = [n for size, stride in zip(spatial, strides, strict=True) for n in (sizes.floor_div(size, stride), stride)]
+    x = ops.reshape(x, (*x.shape[:first], *split, *x.shape[first + count :]))
+    end = first + 2 * count
+    x = ops.transpose(x, [*range(first), *range(first, end, 2), *range(first + 1, end, 2), *range(end, x.rank)])
+    return ops.flatten(x, first + count, end)
+
+
+def thin_stem_as_blocks(node: Node, operands: list[Value]) -> Replacement:
+    """A strided convolution on few channels becomes an unstrided one on blocks of pixels."""
+    if node.op != "conv" or node["groups"] != 1 or {*node["dilations"], *node["input_dilations"]} != {1}:
+        return None
+    x, kernel = operands
+    strides, window = node["strides"], kernel.shape[:-2]
+    if not kernel.type.is_static or x.shape[-1] > _THIN_INPUT or set(strides) != {2} or min(window) < 5:
+        return None
+    blocks = [sizes.ceil_div(size, 2) for size in window]
+    # The taps that round the kernel up are zeros, and go first so that they meet only what other taps meet too.
+    extra = [2 * count - size for count, size in zip(blocks, window, strict=True)]
+    kernel = ops.pad(kernel, [*extra, 0, 0], [0] * kernel.rank)
+    low = [pair[0] + more for pair, more in zip(node["padding"], extra, strict=True)]
+    counts = node.result.shape[1:-1]
+    high = [2 * (n + k - 1) - size - a for n, k, size, a in zip(counts, blocks, x.shape[1:-1], low, strict=True)]
+    x = _blocks_to_channels(ops.pad(x, [0, *low, 0], [0, *high, 0]), 1, strides)
+    ones, none = [1] * len(window), [(0, 0)] * len(window)
+    y = ops.conv(x, _blocks_to_channels(kernel, 0, strides), ones, none, channels_last=True, dtype=node["dtype"])
+    return ops.assume_shape(y, node.result.shape)
+
+
+def window_as_shifts(node: Node, operands: list[Value]) -> Replacement:
+    if node.op != "window" or math.prod(node["window"]) > _MAX_UNROLLED_TAPS:
+        return None
+    (x,), combiner = operands, node["combiner"]
+    low, high = zip(*node["padding"], strict=True)
+    padded = ops.pad(x, low, high, identity_of(combiner, x.dtype))
+    parts = taps(padded, node.result.shape, node["window"], node["strides"], node["dilations"])
+    return functools.reduce(functools.partial(ops.combine, combiner), (part for _, part in parts))

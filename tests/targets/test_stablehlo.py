@@ -1,0 +1,37 @@
+"""The StableHLO target on XLA, against the interpreter."""
+
+import re
+
+import pytest
+
+from tests.primitive_cases import CASES, EMPTY_SIZES, SIZES, STATIC
+from torchlower.engines import get_engine
+from torchlower.ir import DType, TensorType
+from torchlower.ir.verifier import verify
+from torchlower.options import TargetOptions
+from torchlower.targets import stablehlo
+from torchlower.tensors import to_array, to_tensor
+
+
+def variants():
+    for case in CASES:
+        if "data_dependent" in str(case):  # their results are padded; test_dynamic_shapes.py has those
+            continue
+        is_quick = not re.search(r"_(u16|u32|u64|i16|f16|c128)$", str(case))
+        yield pytest.param(case, False, id=f"{case}-static", marks=() if is_quick else pytest.mark.slow)
+        if case.can_be_dynamic:
+            is_quick = not re.search(r"_([uic]\d+|b?f16|f64|bool)$", str(case))
+            yield pytest.param(case, True, id=f"{case}-dynamic", marks=() if is_quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("case", "dynamic"), list(variants()))
+def test_primitives(case, dynamic):
+    graph = case.graph(dynamic)
+    legal = stablehlo.legalize(graph, TargetOptions())
+    verify(legal)
+    text = str(stablehlo.write({"main": legal}, TargetOptions()))
+    for symbols in SIZES[:2] + EMPTY_SIZES[:1] * case.empty_ok if dynamic else [STATIC]:
+        inputs = case.inputs(symbols)
+        types = [TensorType(array.shape, DType.of(array)) for array in inputs]
+        run = get_engine("xla").load(text, "main", types, [result.type for result in legal.results])
+        case.check(graph, inputs, [to_array(result) for result in run([to_tensor(array) for array in inputs])])
