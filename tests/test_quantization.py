@@ -174,6 +174,17 @@ def test_a_pt2e_network(target, per_channel, fold):
         assert_no_float_inside(text)
 
 
+@pytest.mark.parametrize("target", ["stablehlo", "linalg"])
+def test_a_dynamic_batch_and_the_tuned_path(target):
+    contractions, _ = layers()
+    model = Function(lambda a: [contractions[at](a, a) for at in (0, 6)])
+    options = {"dynamic_shapes": (({0: torch.export.Dim("batch", max=16)},),)}
+    assert_integer_contractions(str(torchlower.lower(model, int8(2, 4, 8, 7), target=target, **options)), target, 2)
+    compiled, x = torchlower.compile(model, int8(2, 4, 8, 7), engine=ENGINES[target], **options), int8(5, 4, 8, 7)
+    for actual, expected in zip(compiled(x), model(x), strict=True):
+        assert_within_a_step(actual, expected)
+
+
 @every_target
 def test_dynamic_quantization(target):
     x = torch.randn(5, 32)

@@ -198,6 +198,23 @@ def test_windows_and_convolutions_that_see_only_padding():
     assert_exact(program, floats(1, 2, 3, 3), np.ones((1, 2, 1, 1), np.float32))
 
 
+FINITE_START = pytest.mark.xfail(
+    reason="IREE starts a maximum from the lowest finite number, against the specification"
+)
+
+
+@pytest.mark.parametrize("engine", ["tosa", pytest.param("iree", marks=[FINITE_START, pytest.mark.slow])])
+def test_the_extremes_of_infinities(engine):
+    def program(x):
+        pooled = ops.window(x, "max", (2, 2), (1, 1))
+        return [ops.reduce_max(x, 1), ops.reduce_min(-x, 1), pooled, ops.arg_reduce(x, "max", 1)]
+
+    lowest = np.finfo(np.float32).min
+    assert_exact(
+        program, np.array([[-np.inf] * 3, [-np.inf, -np.inf, lowest], [1, np.nan, np.nan]], np.float32), engine=engine
+    )
+
+
 @pytest.mark.parametrize(("trips", "extensions"), [(UNROLL_LIMIT, "[]"), (UNROLL_LIMIT + 1, '["controlflow"]')])
 def test_counted_loops_unroll_up_to_the_limit(trips, extensions):
     def program(x):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from torchlower.ir import DType, Node, Value, ops
+from torchlower.ir import DType, Node, Value, ops, sizes
 from torchlower.ir.interpreter import evaluate
 from torchlower.passes.rewrite import copy_node
 
@@ -46,7 +46,11 @@ def is_composite(node: Node | None, *names: str) -> bool:
 def known(x: Value, depth: int = 8) -> np.ndarray | None:
     """The value of `x`, if a few steps compute it from constants."""
     node = x.node
-    if node is None or depth == 0 or not x.type.is_static or node.op in ("custom_call", "size_value", "while", "cond"):
+    if node is None or depth == 0 or not x.type.is_static or node.op in ("custom_call", "size_value"):
+        return None
+    if not sizes.is_static(*node.attrs.get("starts", ())) or (
+        node.regions and not is_composite(node, "quantize", "dequantize")
+    ):
         return None
     operands = []
     for operand in node.operands:

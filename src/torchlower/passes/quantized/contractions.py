@@ -4,6 +4,9 @@ With constant scalar zero points it becomes the composite "integer_contraction",
 """
 
 import math
+from dataclasses import replace
+
+import numpy as np
 
 from torchlower.ir import DType, Graph, Node, Value, ops, sizes
 from torchlower.ir.builder import emit
@@ -75,13 +78,15 @@ def _contract(node: Node, operands: list[Value]) -> Replacement:
         return None
     zero_points = known_scalar(a.zero_point), known_scalar(b.zero_point)
     if None in zero_points or not all(-128 <= (number or 0) <= 127 for number in zero_points):
-        total = _accumulate(node, a, b, is_byte=False)
+        total = _accumulate(node, a, b, known(b.integers), is_byte=False)
     else:
 
         def expansion(*integers: Value) -> Value:
-            sides = zip(integers, zero_points, strict=True)
-            left, right = (Quantized(q, q, ops.constant(number, DType.I32), None) for q, number in sides)
-            return _accumulate(node, left, right, is_byte=True)
+            left, right = (
+                replace(side, integers=q, zero_point=ops.constant(number, DType.I32), axis=None)
+                for side, q, number in zip((a, b), integers, zero_points, strict=True)
+            )
+            return _accumulate(node, left, right, known(b.integers), is_byte=True)
 
         bound = terms * math.prod(128 + abs(number or 0) for number in zero_points)
         total = ops.composite(
@@ -98,8 +103,11 @@ def _contract(node: Node, operands: list[Value]) -> Replacement:
     )
 
 
-def _accumulate(node: Node, a: Quantized, b: Quantized, *, is_byte: bool) -> Value:
-    """With symmetric weights the operands stay i8, and the input's zero point comes off the sums."""
+def _accumulate(node: Node, a: Quantized, b: Quantized, stored: np.ndarray | None, *, is_byte: bool) -> Value:
+    """With symmetric weights the operands stay i8, and the input's zero point comes off the sums.
+
+    `stored` is the weights' value, if they are constant. `is_byte` says that the input's zero point fits in i8.
+    """
     attrs = {**node.attrs, "dtype": DType.I32}
     if a.axis is not None or known_scalar(b.zero_point) != 0 or (node.op == "conv" and not is_byte):
         centered = (ops.convert(q.integers, DType.I32) - along(q.zero_point, q.integers, q.axis) for q in (a, b))
@@ -115,6 +123,9 @@ def _accumulate(node: Node, a: Quantized, b: Quantized, *, is_byte: bool) -> Val
     total, kept = emit(node.op, x, weights, **attrs), _result_axes(node, 1)
     order = sorted(kept, key=kept.__getitem__)
     summed = free_axes(weights.rank, order)
-    sums = ops.reduce_sum(ops.convert(weights, DType.I32), summed) if summed else ops.convert(weights, DType.I32)
+    if stored is None:
+        sums = ops.reduce_sum(ops.convert(weights, DType.I32), summed)
+    else:
+        sums = ops.constant(stored.sum(tuple(summed), np.int32), DType.I32)
     sums = ops.transpose(sums, [sorted(order).index(axis) for axis in order])
     return total - ops.broadcast_in(sums * a.zero_point, total.shape, sorted(kept.values()))
