@@ -2,7 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class ModuleCall:
+    """One call of a module whose class the user has named as a composite."""
+
+    key: str
+    name: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +23,8 @@ class Location:
     code: str = ""
     module_path: str = ""
     node: str = ""  # the name of the captured graph's node
+    # Outermost first, or `None` for an operation that belongs to whichever calls are around it.
+    calls: tuple[ModuleCall, ...] | None = field(default=(), compare=False)
 
     def __str__(self) -> str:
         parts = [f"at {self.file}:{self.line}"] if self.file else []
@@ -45,10 +55,12 @@ class LoweringError(Exception):
         super().__init__(problems, stage)
         self.problems = [Problem(problems)] if isinstance(problems, str) else list(problems)
         self.stage = stage
+        self.description = ""  # what the caller was doing, in its own words
         self.reproducer = ""  # the command that reproduces the failure, once a report is written
 
     def __str__(self) -> str:
         heading = f"lowering failed at stage '{self.stage}'" if self.stage else "lowering failed"
+        heading = f"{self.description}: {heading}" if self.description else heading
         if len(self.problems) == 1:
             text = f"{heading}: {self.problems[0]}"
         else:
@@ -62,6 +74,10 @@ class UnsupportedError(Exception):
 
 class ArgumentError(TypeError, ValueError):
     """A compiled function was called with arguments that its signature does not admit."""
+
+
+class LoadError(ValueError):
+    """A saved module, a checkpoint or a file of tensors cannot be used."""
 
 
 class MissingExtraError(ImportError):

@@ -1,7 +1,7 @@
 """How a lowered function's arguments and results relate to the Python call that it stands for."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from torchlower.ir import Size, TensorType, sizes
@@ -22,6 +22,8 @@ class Slot:
     type: TensorType
     is_number: bool = False  # a Python number to the caller, and a rank-0 tensor to the function
     size: Size | None = None  # the size that such an argument holds
+    # What a state dict calls a weight or state: several names if it is tied, and none if it is not persistent.
+    checkpoint_names: tuple[str, ...] = field(default=(), compare=False)
 
     def __str__(self) -> str:
         return f"{self.name}: {self.type}" + ("" if self.kind in ("input", "output") else f" ({self.kind})")

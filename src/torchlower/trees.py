@@ -84,6 +84,20 @@ def _node_type(value: Any) -> Any:
     return pytree._get_node_type(value)
 
 
+def class_name(kind: Any) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def registered_class(name: str) -> Any:
+    """The container of that `class_name`, if this process has registered one."""
+    return next((node for node in reversed(pytree.SUPPORTED_NODES) if class_name(node) == name), None)
+
+
+def items_of(value: Any) -> Sequence[Any] | None:
+    node = pytree.SUPPORTED_NODES.get(_node_type(value))
+    return None if node is None else node.flatten_fn(value)[0]
+
+
 def flatten(value: Any, leaves: list[Any], _ancestors: tuple[int, ...] = ()) -> Tree:
     """Appends the tensors and symbolic numbers in `value` to `leaves`."""
     if isinstance(value, _DYNAMIC):

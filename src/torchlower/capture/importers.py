@@ -105,7 +105,8 @@ def import_export(export: Export, weights: Weights = "inline", state: State = "a
     for spec, node in pairs:
         if spec.kind in _HELD:
             tensor, is_literal = tensors[spec.target], spec.kind is InputKind.CONSTANT_TENSOR
-            sources.append(Source("held", model_path(spec.target), tensor, not is_literal or tensor.is_meta))
+            is_weight, is_persistent = not is_literal or tensor.is_meta, not is_literal and spec.persistent is not False
+            sources.append(Source("held", model_path(spec.target), tensor, is_weight, is_persistent))
         elif spec.kind is not InputKind.USER_INPUT:
             raise LoweringError(f"the input '{node.name}' is a {spec.kind.name.lower()}, not a tensor", "capture")
         elif hasattr(spec.arg, "value"):
@@ -147,7 +148,10 @@ def import_graph(module: fx.GraphModule, *, guarded: bool = False, examples: Seq
     """
     if examples is not None or not _is_aten(module):
         module = _retraced(module, examples)
-    graph = plain_graph(module)
+    return import_plain_graph(plain_graph(module), guarded=guarded)
+
+
+def import_plain_graph(graph: fx.Graph, *, guarded: bool = False) -> Program:
     values = {node.name: node.meta.get("val") for node in placeholders(graph)}
     sources = [Source("constant") if value is None else Source("input", name) for name, value in values.items()]
     inputs = {name: trees.Tree("constant") if value is None else trees.LEAF for name, value in values.items()}

@@ -55,6 +55,7 @@ class Source:
     name: str = ""
     value: Any = None
     is_weight: bool = False  # a parameter or buffer, as against a literal in the code
+    is_persistent: bool = False  # in the model's state dict
 
 
 def number_dtype(value: Any) -> DType:
@@ -122,6 +123,9 @@ def assemble(
             return "state" if state == "arguments" else None
         return "weight" if weights == "external" and source.is_weight and old[position].users else None
 
+    aliases: dict[int, tuple[str, ...]] = {}
+    for source in (source for source in sources if source.is_persistent):
+        aliases[id(source.value)] = (*aliases.get(id(source.value), ()), source.name)
     graph = fx.Graph()
     values: dict[fx.Node, Any] = {}
     arguments = []
@@ -129,7 +133,10 @@ def assemble(
         for kind in ("weight", "state", "input"):
             for position in (i for i in range(len(old)) if kind_of(i) == kind):
                 values[old[position]] = copy_node(graph, old[position], values.__getitem__)
-                arguments.append(_slot(kind, sources[position].name, old[position].meta["val"], sizes))
+                values[old[position]].meta["held"] = kind != "input"
+                slot = _slot(kind, sources[position].name, old[position].meta["val"], sizes)
+                names = aliases.get(id(sources[position].value), ())
+                arguments.append(dataclasses.replace(slot, checkpoint_names=names))
         for node, source in zip(old, sources, strict=True):
             if node not in values and node.users:
                 values[node] = source.value if source.kind == "constant" else _frozen(graph, node, source)

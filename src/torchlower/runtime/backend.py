@@ -21,9 +21,7 @@ from torchlower.errors import LoweringError
 from torchlower.ir import Size, sizes
 from torchlower.options import TargetOptions
 from torchlower.runtime.arguments import as_tensor, bind_sizes
-from torchlower.runtime.compiled import CompiledFunction
-from torchlower.runtime.compiler import Compiler, EngineChoice
-from torchlower.runtime.pipeline import decomposition_policy, to_function
+from torchlower.runtime.request import Request
 
 _OPTIONS = ("engine", "engine_options", "decompositions", "narrow_f64")
 
@@ -80,11 +78,11 @@ class _CompiledGraph:
         computed = [i for i in range(len(results)) if i - written not in self._forwarded]
         program.graph.output_node().args = (tuple(results[i] for i in computed),)
         signature = dataclasses.replace(signature, results=tuple(signature.results[i] for i in computed))
-        policy = decomposition_policy((), options.get("decompositions"))
-        function = to_function(dataclasses.replace(program, signature=signature), policy)
-        choice = EngineChoice(options.get("engine", "xla"), options.get("engine_options"))
-        compiler = Compiler(function, choice, TargetOptions(narrow_f64=options.get("narrow_f64", False)))
-        self._function = CompiledFunction(function.signature, {}, compiler)
+        program = dataclasses.replace(program, signature=signature)
+        narrowing, table = TargetOptions(narrow_f64=options.get("narrow_f64", False)), options.get("decompositions")
+        request = Request.to_run(options.get("engine"), None, (), table, narrowing, options.get("engine_options"))
+        with request.reporting(program):
+            self._function = request.compile(program)
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         inputs = [argument for argument, taken in zip(arguments, self._takes, strict=True) if taken]

@@ -1,0 +1,1 @@
+"""The commands `torchlower` and `torchlower-opt`."""

@@ -1,0 +1,97 @@
+"""`torchlower.load`."""
+
+import base64
+import os
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from torchlower.errors import LoadError
+from torchlower.options import TARGETS, TargetOptions
+from torchlower.runtime.module import Contents, Module
+from torchlower.runtime.saved import envelope
+from torchlower.runtime.saved.checkpoints import Checkpoint, Tensors, conformed, open_safetensors, with_checkpoint
+from torchlower.runtime.saved.entries import Entry
+from torchlower.runtime.saved.saving import STAMP, weights_path
+from torchlower.runtime.saved.schema import decode_signature, decode_type
+from torchlower.signature import Signature, Slot
+from torchlower.targets.text import Text
+from torchlower.tensors import TORCH_DTYPES
+
+_MALFORMED = (KeyError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError, zlib.error)
+
+
+def load(path: str | os.PathLike[str], *, weights: Checkpoint | None = None) -> Module:
+    """Reads what `Module.save` wrote. It needs none of the model's source, and runs no Python from the file.
+
+    `weights` replace the saved ones: a safetensors file, a sharded checkpoint's index or folder, a state dict, or a
+    list of these in which later ones win.
+    """
+    path = Path(path)
+    text, description = envelope.unwrap(path)
+    try:
+        target, options = description["target"], TargetOptions(**description["options"])
+        functions = {function["name"]: function for function in description["functions"]}
+        if target not in TARGETS or not functions:
+            raise ValueError("it names no known target, or no function")
+        signatures = {name: decode_signature(function["signature"]) for name, function in functions.items()}
+        entries = {name: _entry(function) for name, function in functions.items()}
+        keys = {name: function["tensors"] for name, function in functions.items()}
+        tensors = _tensors(signatures, keys, _saved_values(path, description["values"], weights is not None))
+    except LoadError:
+        raise
+    except (*_MALFORMED, safetensors.SafetensorError) as error:
+        raise LoadError(f"{path} is damaged: its description cannot be read ({error!r})") from error
+    if weights is not None:
+        tensors = with_checkpoint(signatures, tensors, weights)
+    return Module(Contents(target, Text([text]), signatures, tensors, options, entries=entries))
+
+
+def _entry(function: Any) -> Entry:
+    arguments, results = (list(map(decode_type, function[part])) for part in ("argument_types", "result_types"))
+    return Entry(arguments, results, function["checks"], function["failures"])
+
+
+def _saved_values(path: Path, values: Any, has_checkpoint: bool) -> Callable[[str, Slot], torch.Tensor | None]:
+    if "file" not in values:
+        held = safetensors.torch.load(zlib.decompress(base64.b64decode(values["embedded"]))) if values else {}
+        return lambda key, _: held.get(key)
+    places = [place for place in (weights_path(path), path.with_name(values["file"])) if place.is_file()]
+    for place in places:
+        file = open_safetensors(place)
+        if (file.metadata() or {}).get(STAMP) == values["checksum"]:
+            break
+    else:
+        if has_checkpoint:
+            return lambda *_: None
+        if places:
+            raise LoadError(f"{places[0]} was not saved with {path}; to use it all the same, give it as `weights=`")
+        raise LoadError(f"the weights of {path} are in {weights_path(path)}, which is missing")
+    keys = set(file.keys())
+
+    def value(key: str, slot: Slot) -> torch.Tensor | None:
+        replaced = has_checkpoint and slot.kind == "weight" and slot.checkpoint_names
+        return file.get_tensor(key) if key in keys and not replaced else None
+
+    return value
+
+
+def _tensors(
+    signatures: Mapping[str, Signature], keys: Any, saved: Callable[[str, Slot], torch.Tensor | None]
+) -> Tensors:
+    by_key: dict[str, torch.Tensor] = {}
+    tensors: dict[str, dict[str, torch.Tensor]] = {function: {} for function in signatures}
+    for function, signature in signatures.items():
+        for slot in (slot for slot in signature.arguments if slot.kind in ("weight", "state")):
+            key = keys[function][slot.name]
+            if key not in by_key or by_key[key].is_meta:
+                value = saved(key, slot)
+                blank = torch.empty(slot.type.shape, dtype=TORCH_DTYPES[slot.type.dtype], device="meta")
+                by_key[key] = blank if value is None else conformed(value, slot)
+    for function, held in tensors.items():
+        held.update({name: by_key[key] for name, key in keys[function].items()})
+    return tensors

@@ -1,0 +1,137 @@
+import copy
+import itertools
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+
+import torchlower
+from tests.helpers import assert_matches
+from torchlower import LoweringError
+from torchlower.aten.registry import RULES, Rule
+from torchlower.diagnostics.differences import compare
+from torchlower.engines import iree, xla
+from torchlower.ir import ops
+from torchlower.passes import tuning
+from torchlower.passes.rewrite import rewrite
+from torchlower.targets import get_target
+from torchlower.targets.text import Text
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm = nn.Linear(4, 6), nn.BatchNorm1d(6)
+
+    def forward(self, x):
+        y = self.norm(self.linear(x)).reshape(-1, 2)
+        y = torch.tanh(y)
+        x.mul_(2)
+        return {"y": y * 3 + 1, "rows": y.shape[0], "largest": x.max(1)}
+
+
+def diverges(fault, **options):
+    report = torchlower.check(Model(), torch.randn(3, 4), **options)
+    assert not report
+    assert (report.fault, report.location.operator) == (fault, "aten.tanh.default"), str(report)
+    assert (report.location.file, report.location.code) == (__file__, "y = torch.tanh(y)")
+    assert f"At fault: {fault}." in str(report)
+
+
+def tanh_as_abs(graph):
+    return rewrite(graph, lambda node, operands: abs(operands[0]) if node.op == "tanh" else None)
+
+
+@pytest.mark.parametrize("options", [{}, {"target": "tosa"}, {"target": "torch"}])
+def test_agreement_changes_neither_model_nor_arguments(options):
+    model, x = Model(), torch.randn(3, 4)
+    before = copy.deepcopy((model.state_dict(), x))
+    report = torchlower.check(model, x, **options)
+    assert report, str(report)
+    assert {"output['y']", "x", "norm.running_mean"} <= {difference.name for difference in report.differences}
+    assert_matches((model.state_dict(), x), before, tolerance=0)
+
+
+@pytest.mark.parametrize("dynamic_shapes", [None, ({0: Dim.DYNAMIC},)])
+def test_a_wrong_rule(dynamic_shapes, monkeypatch):
+    monkeypatch.setitem(RULES, torch.ops.aten.tanh.default, Rule(ops.sin, False, None))
+    diverges("rule", dynamic_shapes=dynamic_shapes)
+
+
+def test_a_wrong_legalization(monkeypatch):
+    target = get_target("stablehlo")
+    legalize = target.legalize
+    monkeypatch.setattr(target, "legalize", lambda graph, options: legalize(tanh_as_abs(graph), options))
+    diverges("target")
+
+
+def test_wrong_text(monkeypatch):
+    target = get_target("stablehlo")
+    write = target.write
+    monkeypatch.setattr(target, "write", lambda *args: Text([str(write(*args)).replace(".tanh", ".abs")]))
+    diverges("target", target="stablehlo")
+
+
+def test_a_wrong_tuning(monkeypatch):
+    monkeypatch.setattr(tuning, "tune", lambda graph, *_, **__: tanh_as_abs(graph))
+    diverges("tuning")
+
+
+def test_a_wrong_engine(monkeypatch):
+    load = xla.Engine.load
+    monkeypatch.setattr(
+        xla.Engine,
+        "load",
+        lambda self, text, *args, **kwargs: load(self, text.replace(".tanh", ".abs"), *args, **kwargs),
+    )
+    diverges("engine")
+
+
+@pytest.mark.slow
+def test_a_wrong_code_generator_in_iree(monkeypatch):
+    compile = iree._compile
+
+    def miscompile(text, flags):
+        return compile(text if "vmvx" in str(flags) else text.replace("arith.mulf", "arith.addf"), flags)
+
+    monkeypatch.setattr(iree, "_compile", miscompile)
+    report = torchlower.check(lambda x, y: (x - 1) * y, (torch.randn(3), torch.randn(3)), engine="iree")
+    assert (report.fault, report.location.operator) == ("engine", "aten.mul.Tensor")
+
+
+def test_a_trace_that_fixes_python_state():
+    counter = itertools.count(1)
+    assert torchlower.check(lambda x: x * next(counter), torch.ones(2)).fault == "capture"
+
+
+def test_magnified_rounding_is_not_called_a_bug(monkeypatch):
+    monkeypatch.setitem(RULES, torch.ops.aten.sin.default, Rule(lambda x: ops.sin(x) + 1e-6, False, None))
+    report = torchlower.check(lambda x: (x.sin() * 1e6).cos(), torch.randn(8))
+    assert (report.fault, report.location.operator) == ("rounding", "aten.cos.default")
+
+
+def test_a_random_program_is_refused():
+    with pytest.raises(LoweringError, match=r"dropout.*model\.eval\(\)"):
+        torchlower.check(nn.Dropout(), torch.ones(8))
+
+
+def test_arguments_that_eager_refuses():
+    with pytest.raises(LoweringError, match=r"eager PyTorch itself fails.*IndexError"):
+        torchlower.check(nn.Embedding(2, 2), torch.tensor([5]))
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "agrees"),
+    [
+        ([1.0, torch.nan, torch.inf], [1.0, torch.nan, torch.inf], True),
+        ([1.0, torch.nan], [1.0, 2.0], False),
+        ([1.0, 2.0], [1.0, torch.inf], False),
+        ([1.0, -1e9], [2.0, -1e9], False),
+        ([1e-9, 0.0], [2e-9, 0.0], False),
+        ([2**40], [2**40 + 1], False),
+        ([1], [1.0], False),
+    ],
+)
+def test_comparison(actual, expected, agrees):
+    assert compare("x", torch.tensor(actual), torch.tensor(expected), 1e-4).agrees == agrees
