@@ -1,13 +1,30 @@
 """The names of torch-mlir's `compiler_utils`."""
 
 import enum
+from dataclasses import dataclass
 
 from torchlower.errors import LoweringError
 from torchlower.options import canonical_target
+from torchlower.runtime.module import Module
+from torchlower.runtime.named_passes import PASS_OF_TARGET, Pass, parse_pipeline, run_passes
 
-__all__ = ["OutputType", "TorchMlirCompilerError"]
+__all__ = [
+    "BackendLoweringOptions",
+    "OutputType",
+    "TorchMlirCompilerError",
+    "lower_mlir_module",
+    "run_pipeline_with_repro_report",
+]
 
 TorchMlirCompilerError = LoweringError
+
+_HEADINGS = {
+    "raw": "TorchFX IR",
+    "torch": "Torch Backend IR",
+    "linalg-on-tensors": "LINALG Backend IR",
+    "tosa": "TOSA Backend IR",
+    "stablehlo": "StableHLO Backend IR",
+}
 
 
 class OutputType(enum.Enum):
@@ -23,3 +40,41 @@ class OutputType(enum.Enum):
             return OutputType(canonical_target(spec))
         except LoweringError:
             raise ValueError(f"output_type must be one of {', '.join(OutputType.__members__)}, not {spec!r}") from None
+
+
+@dataclass
+class BackendLoweringOptions:
+    allow_non_finites: bool = True  # if not, each infinite constant becomes the nearest finite number
+
+
+def show_stage(module: Module) -> None:
+    """What `verbose` prints, under the headings that scripts written for torch-mlir look for."""
+    print(f"\n{'=' * 20}\n{_HEADINGS[module.target]}\n{module}")
+
+
+def run_pipeline_with_repro_report(
+    module: Module, pipeline: str, description: str, enable_ir_printing: bool = False
+) -> None:
+    """Lowers a Torch-dialect module in place. An error starts with `description`, and leaves the module unchanged."""
+    try:
+        run_passes(module, parse_pipeline(pipeline), enable_ir_printing)
+    except LoweringError as error:
+        error.description = description
+        raise
+
+
+def lower_mlir_module(
+    verbose: bool, output_type: str | OutputType, module: Module, backend_options: BackendLoweringOptions | None = None
+) -> Module:
+    """Lowers a Torch-dialect module in place, and returns it."""
+    target = OutputType.get(output_type).value
+    if target == "raw":
+        raise LoweringError("a module cannot be lowered to 'raw', which is where lowering starts", "options")
+    if verbose:
+        show_stage(module)
+    if target != "torch" or module.target != "torch":
+        finite = target != "torch" and backend_options is not None and not backend_options.allow_non_finites
+        run_passes(module, [Pass(PASS_OF_TARGET[target], {"allow-non-finites": "false"} if finite else {})])
+        if verbose:
+            show_stage(module)
+    return module

@@ -1,31 +1,51 @@
 """The entry points of torch-mlir's `fx`, with its names, arguments and defaults."""
 
+import dataclasses
 import warnings
 from typing import Any
 
 import torch
 
 from torchlower.capture.importers import import_graph
-from torchlower.compiler_utils import OutputType
+from torchlower.capture.program import Program
+from torchlower.compiler_utils import OutputType, show_stage
+from torchlower.errors import LoweringError
+from torchlower.extras.fx_decomp_util import get_decomposition_table
 from torchlower.options import TargetOptions
-from torchlower.runtime.module import Contents, Module
-from torchlower.runtime.pipeline import Decompositions, capture, decomposition_policy, to_function
+from torchlower.runtime.limits import check_model
+from torchlower.runtime.module import Module
+from torchlower.runtime.named_passes import PASS_OF_TARGET, print_after
+from torchlower.runtime.pipeline import Decompositions, capture
+from torchlower.runtime.request import Request
 
-__all__ = ["OutputType", "export_and_import", "stateless_fx_import"]
+__all__ = ["OutputType", "export_and_import", "get_decomposition_table", "stateless_fx_import"]
 
 
 def export_and_import(
     f: Any,
     *args: Any,
     output_type: str | OutputType = OutputType.RAW,
+    fx_importer: None = None,
     dynamic_shapes: Any = None,
     strict: bool = False,
     experimental_support_mutation: bool = False,
+    import_symbolic_shape_expressions: bool = False,
+    hooks: None = None,
     decomposition_table: Decompositions | None = None,
     func_name: str = "main",
+    enable_graph_printing: bool = False,
+    verbose: bool = False,
+    enable_ir_printing: bool = False,
     backend_legal_ops: list[str] | None = None,
+    allow_non_finites: bool = True,
     **kwargs: Any,
 ) -> Module:
+    """Lowers a module, a function or an exported program. `args` and `kwargs` are its example inputs."""
+    _refuse_importer(fx_importer, hooks)
+    options = TargetOptions(infinities=allow_non_finites, shape_expressions=import_symbolic_shape_expressions)
+    request = Request.to_lower(OutputType.get(output_type), backend_legal_ops or (), None, options)
+    request = request.with_table(decomposition_table)
+    check_model(f)
     program = capture(
         f, args, kwargs, dynamic_shapes, state="arguments" if experimental_support_mutation else "frozen", strict=strict
     )
@@ -36,15 +56,60 @@ def export_and_import(
             "leading results; experimental_support_mutation=True passes them as arguments",
             stacklevel=2,
         )
-    function = to_function(program, decomposition_policy(backend_legal_ops or (), decomposition_table))
-    return Module(Contents.of_functions({func_name: function}, OutputType.get(output_type).value, TargetOptions()))
+    if enable_graph_printing:
+        print(request.raw(program).graph.python_code("self", verbose=True).src.strip())
+    return _lower(request, func_name, program, verbose, enable_ir_printing)
 
 
 def stateless_fx_import(
-    gm: torch.fx.GraphModule, output_type: str | OutputType = OutputType.RAW, *, model_name: str = "main"
+    gm: torch.fx.GraphModule,
+    output_type: str | OutputType = OutputType.RAW,
+    fx_importer: None = None,
+    hooks: None = None,
+    model_name: str = "main",
+    enable_graph_printing: bool = False,
+    verbose: bool = False,
+    enable_ir_printing: bool = False,
+    backend_legal_ops: list[str] | None = None,
+    allow_non_finites: bool = True,
 ) -> Module:
-    return Module(
-        Contents.of_functions(
-            {model_name: to_function(import_graph(gm))}, OutputType.get(output_type).value, TargetOptions()
+    """Lowers a graph such as `torch.compile` gives to a back end. No decomposition table is applied to it."""
+    _refuse_importer(fx_importer, hooks)
+    options = TargetOptions(infinities=allow_non_finites)
+    request = Request.to_lower(OutputType.get(output_type), backend_legal_ops or (), None, options).with_table({})
+    if enable_graph_printing:
+        gm.print_readable()
+    return _lower(request, model_name, import_graph(gm), verbose, enable_ir_printing)
+
+
+def _refuse_importer(fx_importer: object, hooks: object) -> None:
+    if fx_importer is not None:
+        raise LoweringError(
+            "fx_importer is an object of torch-mlir's own, which torchlower has no use for. To put several functions "
+            'in one module, call torchlower.lower({"first": exported_a, "second": exported_b})',
+            "options",
         )
-    )
+    if hooks is not None:
+        raise LoweringError(
+            "hooks work on torch-mlir's own importer, which torchlower does not have. To keep weights out of the text, "
+            'call torchlower.lower(model, args, weights="external"); to replace an operator, give decomposition_table=',
+            "options",
+        )
+
+
+def _lower(request: Request, name: str, program: Program, verbose: bool, print_ir: bool) -> Module:
+    """The earlier stages are made only to be shown, so that printing never changes the result."""
+    stages = list(dict.fromkeys(["raw"] if request.target == "raw" else ["raw", "torch", request.target]))
+    for target in stages if verbose or print_ir else stages[-1:]:
+        try:
+            module = dataclasses.replace(request, target=target).module({name: program})
+        except LoweringError as error:
+            if target == request.target:
+                raise
+            warnings.warn(f"the '{target}' stage cannot be shown: {error}", stacklevel=3)
+            continue
+        if verbose:
+            show_stage(module)
+        if print_ir and target != "raw":
+            print_after(PASS_OF_TARGET[target], module)
+    return module

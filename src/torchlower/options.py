@@ -20,3 +20,5 @@ def canonical_target(target: object) -> str:
 class TargetOptions:
     assertions: bool = True  # emit run-time checks of the program's assumptions on sizes
     narrow_f64: bool = False  # the user's consent to compute in f32 on a target that has no f64
+    infinities: bool = True  # if not, each infinite constant becomes the nearest finite number
+    shape_expressions: bool = False  # in the Torch dialect, say how each dynamic size follows from the arguments'

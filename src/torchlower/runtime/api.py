@@ -4,12 +4,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torchlower.capture.program import Weights
-from torchlower.engines import get_engine
-from torchlower.options import TargetOptions, canonical_target
+from torchlower.capture.sharing import share_tensors
+from torchlower.options import TargetOptions
 from torchlower.runtime.compiled import CompiledFunction
-from torchlower.runtime.compiler import Compiler, EngineChoice
-from torchlower.runtime.module import Contents, Module
-from torchlower.runtime.pipeline import Decompositions, capture, decomposition_policy, to_function
+from torchlower.runtime.limits import check_model
+from torchlower.runtime.module import Module
+from torchlower.runtime.pipeline import Decompositions, capture
+from torchlower.runtime.request import Request
 
 
 def lower(
@@ -26,11 +27,12 @@ def lower(
     narrow_f64: bool = False,
 ) -> Module:
     """Lowers a module, a function, an exported program, or a dict of them by function name, to portable MLIR."""
-    target, policy = canonical_target(target), decomposition_policy(keep, decompositions)
+    request = Request.to_lower(target, keep, decompositions, TargetOptions(assertions, narrow_f64))
     models = model if isinstance(model, Mapping) else {"main": model}
+    for each in models.values() if weights == "inline" else ():
+        check_model(each)
     programs = {name: capture(each, args, kwargs, dynamic_shapes, weights=weights) for name, each in models.items()}
-    functions = {name: to_function(program, policy) for name, program in programs.items()}
-    return Module(Contents.of_functions(functions, target, TargetOptions(assertions, narrow_f64)))
+    return request.module(share_tensors(programs))
 
 
 def compile(
@@ -45,7 +47,7 @@ def compile(
     narrow_f64: bool = False,
 ) -> CompiledFunction:
     """A function that is called like the model, with its weights frozen and its graph tuned for the engine."""
-    get_engine(engine, engine_options)  # a missing extra or a wrong option should not wait for the capture
-    function = to_function(capture(model, args, kwargs, dynamic_shapes), decomposition_policy((), decompositions))
-    compiler = Compiler(function, EngineChoice(engine, engine_options), TargetOptions(narrow_f64=narrow_f64))
-    return CompiledFunction(function.signature, function.tensors, compiler)
+    request = Request.to_run(engine, None, (), decompositions, TargetOptions(narrow_f64=narrow_f64), engine_options)
+    program = capture(model, args, kwargs, dynamic_shapes)
+    with request.reporting(program):
+        return request.compile(program)

@@ -1,22 +1,30 @@
 """A lowered module: MLIR text, and the signature of each function in it."""
 
+import os
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from torchlower.capture.program import Program
-from torchlower.engines import TARGET_OF_ENGINE, Executable, get_engine
+from torchlower.engines import TARGET_OF_ENGINE
 from torchlower.errors import LoweringError
 from torchlower.options import TargetOptions
-from torchlower.runtime.arguments import Symbols
 from torchlower.runtime.compiled import CompiledFunction, CompiledFunctions, Source
 from torchlower.runtime.compiler import Compiler, EngineChoice
+from torchlower.runtime.operation import Operation, portable_artifact
 from torchlower.runtime.pipeline import Function
+from torchlower.runtime.saved import saving
+from torchlower.runtime.saved.checkpoints import Checkpoint, require_values, with_checkpoint
+from torchlower.runtime.saved.entries import Entry, TextSource
 from torchlower.signature import Signature
 from torchlower.targets import get_target
+from torchlower.targets.finite import without_infinities
 from torchlower.targets.text import Text
+from torchlower.torch_dialect import writing
 
 TORCH_DIALECT = ("raw", "torch")
 
@@ -32,14 +40,27 @@ class Contents:
     options: TargetOptions = field(default_factory=TargetOptions)
     functions: Mapping[str, Function] = field(default_factory=dict)  # the IR, if the text was written from it
     programs: Mapping[str, Program] = field(default_factory=dict)  # the ATen graphs, if it was written from those
+    entries: Mapping[str, Entry] = field(default_factory=dict)  # where the text's types may not be the signature's
+    keep: frozenset[Any] = frozenset()  # the operators that `programs` hold whole, and later pipelines will too
 
     @staticmethod
     def of_functions(functions: Mapping[str, Function], target: str, options: TargetOptions) -> "Contents":
         dialect = get_target(target)
-        text = dialect.write({name: dialect.legalize(f.graph, options) for name, f in functions.items()}, options)
+        legal = {name: dialect.legalize(function.graph, options) for name, function in functions.items()}
+        text, entries = dialect.write(legal, options), {name: Entry.of_graph(graph) for name, graph in legal.items()}
+        text = text if options.infinities else without_infinities(text)
         signatures = {name: function.signature for name, function in functions.items()}
         tensors = {name: function.tensors for name, function in functions.items()}
-        return Contents(target, text, signatures, tensors, options, functions=dict(functions))
+        return Contents(target, text, signatures, tensors, options, functions=dict(functions), entries=entries)
+
+    @staticmethod
+    def of_programs(
+        programs: Mapping[str, Program], target: str, keep: frozenset[Any], options: TargetOptions
+    ) -> "Contents":
+        text = writing.write(programs, target, keep, options)
+        signatures = {name: program.signature for name, program in programs.items()}
+        tensors = {name: program.tensors for name, program in programs.items()}
+        return Contents(target, text, signatures, tensors, options, programs=dict(programs), keep=keep)
 
 
 class Module:
@@ -64,39 +85,54 @@ class Module:
     def __str__(self) -> str:
         return str(self.contents.text)
 
-    def save(self, path: Any) -> None:
-        with open(path, "w", encoding="utf-8") as file:
-            file.writelines(self.contents.text.chunks())
+    def dump(self) -> None:
+        """Prints the text to standard error."""
+        sys.stderr.writelines(self.contents.text.chunks())
 
-    def compile(self, engine: str | None = None, *, engine_options: Mapping[str, Any] | None = None) -> Any:
+    @property
+    def operation(self) -> Operation:
+        return Operation(self.contents.text, self.target)
+
+    def __getattr__(self, name: str) -> Any:
+        hint = "; it is not an mlir.ir.Module, so parse str(module) with your own build of MLIR to walk its operations"
+        raise AttributeError(f"a torchlower Module has no attribute '{name}'{hint * (name in ('body', 'context'))}")
+
+    def save_artifact(self, path: str | os.PathLike[str], *, version: str | None = None) -> None:
+        """Writes a StableHLO portable artifact, by default for the version that was current 12 weeks before XLA's."""
+        if self.target != "stablehlo":
+            raise LoweringError(f"a portable artifact holds StableHLO, but the module is {self.target}", "options")
+        artifact = portable_artifact(self.contents.text, version)
+        with saving.replacing(Path(path)) as draft:
+            draft.write_bytes(artifact)
+
+    def save(self, path: Any) -> None:
+        """Writes MLIR that `torchlower.load` can run, and any external weights to a safetensors file beside it."""
+        saving.save(self.contents, path)
+
+    def compile(
+        self,
+        engine: str | None = None,
+        *,
+        engine_options: Mapping[str, Any] | None = None,
+        weights: Checkpoint | None = None,
+    ) -> Any:
         """Runs the module as it is, untuned. With several functions, each is an attribute of the result."""
         engines = {target: name for name, target in TARGET_OF_ENGINE.items()}
         choice = EngineChoice(engine or engines.get(self.target, "iree"), engine_options, self.target, tune=False)
+        tensors = self.contents.tensors
+        tensors = tensors if weights is None else with_checkpoint(self.signatures, tensors, weights)
+        require_values(tensors)
         compiled = {
-            name: CompiledFunction(signature, self.contents.tensors[name], self._source(name, choice))
+            name: CompiledFunction(signature, tensors[name], self._source(name, choice))
             for name, signature in self.signatures.items()
         }
         return next(iter(compiled.values())) if len(compiled) == 1 else CompiledFunctions(compiled)
 
     def _source(self, name: str, choice: EngineChoice) -> Source:
-        if name in self.contents.functions:
-            return Compiler(self.contents.functions[name], choice, self.contents.options)
-        return _TorchSource(self.contents, name, choice)
-
-
-class _TorchSource:
-    """Hands Torch-dialect text, whose functions have just the types of their signatures, to an engine."""
-
-    per_size = False
-
-    def __init__(self, contents: Contents, name: str, choice: EngineChoice) -> None:
-        self._contents, self._name, self._engine = contents, name, get_engine(choice.name, choice.options)
-        if contents.target not in self._engine.targets:
-            reads = ", ".join(self._engine.targets)
-            reason = f"the engine '{choice.name}' reads {reads}, but the module is {contents.target}"
-            raise LoweringError(reason, "engine")
-
-    def __call__(self, symbols: Symbols) -> Executable:
-        signature = self._contents.signatures[self._name]
-        arguments, results = ([slot.type for slot in slots] for slots in (signature.arguments, signature.results))
-        return self._engine.load(str(self._contents.text), self._name, arguments, results)
+        function, options = self.contents.functions.get(name), self.contents.options
+        if function and options.infinities:
+            return Compiler(function, choice, options)
+        signature = self.contents.signatures[name]
+        entry = self.contents.entries.get(name) or Entry.of_signature(signature)
+        entry = entry.with_checks(function.graph) if function and self.target == "stablehlo" else entry
+        return TextSource(self.contents.text, self.target, name, signature, entry, choice)

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx import Node
 
 from torchlower.aten.lowering import lower_program
 from torchlower.aten.registry import DECOMPOSITIONS, has_rule
-from torchlower.capture.decompose import Policy
+from torchlower.capture.decompose import Policy, composite_parts
 from torchlower.capture.export import Export, export
 from torchlower.capture.importers import import_export
 from torchlower.capture.operators import resolve
@@ -32,10 +33,19 @@ class Function:
     tensors: Mapping[str, torch.Tensor] = field(default_factory=dict)  # its weights and state, by slot name
 
 
+def by_overload(decompositions: Decompositions | None) -> dict[Any, Callable[..., Any]]:
+    return {overload: function for key, function in (decompositions or {}).items() for overload in resolve([key])}
+
+
 def decomposition_policy(keep: Iterable[Any] = (), decompositions: Decompositions | None = None) -> Policy:
     """Decomposes what the user asks for, and whatever else has no rule."""
-    table = {overload: function for key, function in (decompositions or {}).items() for overload in resolve([key])}
-    return Policy(has_rule, table, resolve(keep or ()), expand_kept=True, fallbacks=DECOMPOSITIONS)
+    kept = resolve(keep or ())
+
+    def is_legal(node: Node) -> bool:
+        """The rule for `conv2d`, say, would hide the `convolution` that the user wants to see."""
+        return has_rule(node) and (not kept or node.target in kept or kept.isdisjoint(composite_parts(node)))
+
+    return Policy(is_legal, by_overload(decompositions), kept, expand_kept=True, fallbacks=DECOMPOSITIONS)
 
 
 def capture(

@@ -1,0 +1,96 @@
+"""`module.operation`: the ways in which MLIR's Python bindings print and serialize a module."""
+
+import io
+import sys
+from typing import IO, Any
+
+from torchlower.errors import LoweringError, needs_extra
+from torchlower.targets.text import Text
+from torchlower.torch_dialect.reading import parse
+
+
+class Operation:
+    def __init__(self, text: Text, target: str) -> None:
+        self._text, self._target = text, target
+
+    def __str__(self) -> str:
+        return str(self._text)
+
+    def get_asm(
+        self,
+        binary: bool = False,
+        large_elements_limit: int | None = None,
+        large_resource_limit: int | None = None,
+        enable_debug_info: bool = False,
+        **flags: bool,
+    ) -> Any:
+        """Any other of MLIR's printing flags, such as `print_generic_op_form`, needs an engine's build of MLIR."""
+        options = {"large_elements_limit": large_elements_limit, "enable_debug_info": enable_debug_info}
+        if any(flags.values()) or self._is_opaque(large_elements_limit):
+            return self._parsed("printing with these flags").operation.get_asm(binary=binary, **options, **flags)
+        text = "".join(self._text.chunks(large_elements_limit, enable_debug_info))
+        return text.encode() if binary else text
+
+    def _is_opaque(self, large_elements_limit: int | None) -> bool:
+        """Text that was loaded from a file does not know where its constants are."""
+        return large_elements_limit is not None and len(self._text.pieces) == 1
+
+    def print(
+        self,
+        large_elements_limit: int | None = None,
+        large_resource_limit: int | None = None,
+        enable_debug_info: bool = False,
+        *,
+        file: IO[Any] | None = None,
+        binary: bool = False,
+        **flags: bool,
+    ) -> None:
+        text = self.get_asm(binary, large_elements_limit, large_resource_limit, enable_debug_info, **flags)
+        (file or (sys.stdout.buffer if binary else sys.stdout)).write(text)
+
+    def verify(self) -> bool:
+        """Raises a `LoweringError` unless MLIR accepts the module."""
+        return bool(self._parsed("verifying a module").operation.verify())
+
+    def write_bytecode(self, file: IO[bytes] | str, desired_version: int | None = None) -> None:
+        buffer = io.BytesIO()
+        self._parsed("writing bytecode").operation.write_bytecode(buffer, desired_version)
+        if isinstance(file, str):
+            with open(file, "wb") as opened:
+                opened.write(buffer.getvalue())
+        else:
+            file.write(buffer.getvalue())
+
+    def _parsed(self, purpose: str) -> Any:
+        text = "".join(self._text.chunks(locations=True))
+        if self._target != "stablehlo":
+            return parse(text, "<module>", purpose)
+        with needs_extra("xla", purpose):
+            from jax.extend.mlir import ir
+            from jax.interpreters import mlir
+        try:
+            return ir.Module.parse(text, mlir.make_ir_context())
+        except ir.MLIRError as error:
+            raise LoweringError(str(error), "read") from None
+
+
+def portable_artifact(text: Text, version: str | None) -> bytes:
+    with needs_extra("xla", "writing a portable artifact"):
+        from jax.extend.mlir import serialize_portable_artifact
+        from jax.extend.mlir.dialects import stablehlo
+    oldest, newest = stablehlo.get_minimum_version(), stablehlo.get_current_version()
+    if version is None:
+        version = stablehlo.get_version_from_compatibility_requirement(
+            stablehlo.StablehloCompatibilityRequirement.WEEK_12
+        )
+    if not _numbers(oldest) <= _numbers(version) <= _numbers(newest):
+        raise LoweringError(f"the StableHLO version must be from {oldest} to {newest}, not {version!r}", "options")
+    try:
+        return serialize_portable_artifact(str(text), version)
+    except RuntimeError as error:
+        raise LoweringError(f"StableHLO {version} cannot express the module: {str(error)[:1000]}", "target") from error
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    parts = str(version).split(".")
+    return tuple(map(int, parts)) if len(parts) == 3 and all(part.isdecimal() for part in parts) else ()
