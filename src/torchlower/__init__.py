@@ -1,5 +1,6 @@
 """torchlower compiles PyTorch programs to MLIR, and runs them on XLA and IREE."""
 
+from torchlower import extend
 from torchlower.capture.quantized import integer_core
 from torchlower.diagnostics.check import CheckReport, check
 from torchlower.errors import ArgumentError, LoadError, LoweringError
@@ -18,6 +19,7 @@ __all__ = [
     "Signature",
     "check",
     "compile",
+    "extend",
     "integer_core",
     "load",
     "lower",

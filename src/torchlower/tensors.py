@@ -33,3 +33,9 @@ def to_tensor(array: np.ndarray) -> torch.Tensor:
     if dtype in _NOT_IN_NUMPY:
         return torch.from_numpy(array.view(integer_type(dtype.bits).numpy)).view(TORCH_DTYPES[dtype])
     return torch.from_numpy(array)
+
+
+def is_borrowed_parameter(tensor: torch.Tensor) -> bool:
+    """Whether this is a parameter in memory that PyTorch did not allocate, such as a mapped checkpoint."""
+    storage = tensor.untyped_storage()
+    return isinstance(tensor, torch.nn.Parameter) and not storage.resizable() and not storage.is_shared()

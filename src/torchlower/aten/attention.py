@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from torchlower.aten.caches import before_repeat
 from torchlower.aten.random import keep_scaled
 from torchlower.aten.registry import aten, rule
 from torchlower.ir import Size, Value, ops
@@ -18,6 +19,14 @@ def repeat_heads(x: Value, q: Value) -> Value:
     )
 
 
+def _per_head(a: Value, b: Value) -> Value:
+    """`a @ b`, where a head of `b` may serve a group of `a`'s. The group becomes rows, so `b` is not repeated."""
+    if a.rank != b.rank or a.rank < 3 or a.shape[:-3] != b.shape[:-3] or a.shape[-3] in (1, b.shape[-3]):
+        return a @ repeat_heads(b, a)
+    rows = a.shape[-3] // b.shape[-3] * a.shape[-2]
+    return ops.reshape(ops.reshape(a, (*b.shape[:-2], rows, a.shape[-1])) @ b, (*a.shape[:-1], b.shape[-1]))
+
+
 def _sum_repeats(grad: Value, heads: Size) -> Value:
     return ops.reduce_sum(ops.unflatten(grad, -3, (heads, grad.shape[-3] // heads)), -3)
 
@@ -28,7 +37,7 @@ def _factor(q: Value, scale: Any) -> Value:
 
 
 def _scores(q: Value, k: Value, mask: Value | None, causal: bool, scale: Any) -> Value:
-    scores = (q @ ops.swap_axes(repeat_heads(k, q), -1, -2)) * _factor(q, scale)
+    scores = _per_head(q, ops.swap_axes(k, -1, -2)) * _factor(q, scale)
     if mask is not None:
         scores = scores + (ops.where(mask, 0.0, -math.inf) if mask.dtype.is_bool else mask)
     if causal:
@@ -44,7 +53,7 @@ def _attend(scores: Value, q: Value, v: Value, dropout: float) -> tuple[Value, V
     total = ops.reduce_sum(weights, -1, keepdim=True)
     total = ops.where(ops.eq(total, 0), 1, total)
     kept = keep_scaled(weights, dropout)[0] if dropout else weights
-    return (kept @ repeat_heads(v, q)) / total, (shift + ops.log(total))[..., 0]
+    return _per_head(kept, v) / total, (shift + ops.log(total))[..., 0]
 
 
 @rule(aten.scaled_dot_product_attention, widen=True)
@@ -54,6 +63,9 @@ def attention(
     def expansion(q: Value, k: Value, v: Value, mask: Value | None = None) -> Value:
         return _attend(_scores(q, k, mask, causal, scale), q, v, dropout)[0]
 
+    if q.rank == k.rank == v.rank == 4 and q.shape[1] == k.shape[1] == v.shape[1]:
+        unrepeated = before_repeat(k), before_repeat(v)
+        k, v = unrepeated if unrepeated[0].shape[1] == unrepeated[1].shape[1] else (k, v)
     operands = [q, k, v] if mask is None else [q, k, v, mask]
     if dropout or isinstance(scale, Value):
         return expansion(*operands)

@@ -130,8 +130,7 @@ rule(aten.randint_like.low_dtype, widen=True)(lambda _, low, high, **__: _intege
 @rule(aten.randperm, widen=True)
 def randperm(*_: Any, **__: Any) -> Value:
     first, second = (ops.bitcast(words, DType.I32) for words in random_words(result_shape()))
-    _, second, positions = ops.sort(first, second, ops.arange(first.numel))
-    return ops.sort(second, positions)[1]
+    return ops.sort(*ops.sort(first, second, ops.arange(first.numel))[1:])[1]
 
 
 @rule(aten.bernoulli, widen=True)

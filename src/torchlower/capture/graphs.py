@@ -14,7 +14,7 @@ aten = torch.ops.aten
 Autocast = tuple[str, torch.dtype] | None
 
 _WITHOUT_MEANING = {aten._assert_tensor_metadata.default}
-_KEPT_META = ("val", "attribute", "autocast", "guards", "refusal", "expansion")
+_KEPT_META = ("val", "held", "attribute", "autocast", "guards", "refusal", "expansion")
 
 
 def placeholders(graph: fx.Graph) -> list[fx.Node]:
@@ -91,6 +91,10 @@ def _inline(graph: fx.Graph, module: fx.GraphModule, arguments: Sequence[Any], a
             device, dtype, enabled, _, region, *operands = node.args
             inner = (device, dtype or torch.get_autocast_dtype(device)) if enabled else None
             values[node] = _inline(graph, attribute(region), fx.map_arg(operands, lookup), inner)
+        elif node.target is torch.ops.higher_order.with_effects and node.args[1] is aten._linalg_check_errors.default:
+            token, check, *operands = fx.map_arg(node.args, lookup)  # the order of the nodes does the token's job
+            graph.call_function(check, tuple(operands), dict(node.kwargs)).meta["location"] = locate(node)
+            values[node] = (token, None)
         else:
             values[node] = copy_node(graph, node, lookup)
             if autocast and isinstance(node.target, torch._ops.OpOverload):

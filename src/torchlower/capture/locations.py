@@ -10,12 +10,13 @@ from types import FrameType
 import torch
 from torch import fx
 
-from torchlower.errors import Location
+from torchlower.errors import Location, ModuleCall
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*(?:\n +(?!File ")(.*))?')
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 MODEL_ATTRIBUTE = "torchlower_model"
+COMPOSITE_NAMES: dict[str, str] = {}  # by the full name of a module's class, which is all that export records
 
 
 @functools.cache
@@ -37,7 +38,7 @@ def users_frame(outermost: FrameType) -> str | None:
 @functools.lru_cache(maxsize=4096)
 def users_line(stack_trace: str) -> tuple[str, int, str]:
     frames = _FRAME.findall(stack_trace)
-    file, line, code = ([frame for frame in frames if _is_users(frame[0])] or frames or [("", 0, "")])[-1]
+    file, line, code = ([frame for frame in frames if _is_users(frame[0])] or [("", 0, "")])[-1]
     return file, int(line), code.strip()
 
 
@@ -58,4 +59,6 @@ def locate(node: fx.Node) -> Location:
     modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
     path = model_path(next(reversed(modules.values()))[0]) if modules else ""
     name = operator_name(node.target) if node.op == "call_function" else ""
-    return Location(name, *users_line(node.meta.get("stack_trace") or ""), path, node.name)
+    stack = modules.items() if modules and COMPOSITE_NAMES else ()
+    calls = tuple(ModuleCall(key, COMPOSITE_NAMES[kind]) for key, (_, kind) in stack if kind in COMPOSITE_NAMES)
+    return Location(name, *users_line(node.meta.get("stack_trace") or ""), path, node.name, calls)

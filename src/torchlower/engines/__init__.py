@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,9 +14,20 @@ from torchlower.ir import TensorType
 TARGET_OF_ENGINE = {"xla": "stablehlo", "iree": "linalg-on-tensors", "tosa": "tosa"}
 
 
+@dataclass(frozen=True)
+class Held:
+    """The leading arguments that are the same tensors from call to call. An engine may take this as `held`."""
+
+    count: int = 0
+    updates: Mapping[int, int] = field(default_factory=dict)  # argument -> result that the engine may write over it
+
+
 class Executable(Protocol):
     def __call__(self, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Runs on contiguous tensors that need no gradient. The results are ready, and share memory with nothing."""
+        """Runs on contiguous tensors, outside autograd.
+
+        The results are ready. Each shares memory with nothing, or is the very argument that it was written over.
+        """
 
 
 class Engine(Protocol):

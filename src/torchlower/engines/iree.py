@@ -4,7 +4,7 @@ import functools
 import itertools
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import iree.runtime as hal
@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from iree.compiler.api import Output, Session, Source
 
+from torchlower.engines import Held
+from torchlower.engines.annotations import annotate_main
 from torchlower.errors import ArgumentError, LoweringError
 from torchlower.ir import DType, TensorType
 from torchlower.tensors import to_array, to_tensor
@@ -69,8 +71,11 @@ class Engine:
         arguments: Sequence[TensorType],
         results: Sequence[TensorType],
         weights: Sequence[np.ndarray] = (),
+        held: Held | None = None,
     ) -> "Executable":
-        module = self._compile(text)
+        updates = held.updates if held and self._on_host else {}
+        storage = {len(weights) + at: f"iree.abi.output = {result} : index" for at, result in updates.items()}
+        module = self._compile(annotate_main(text, storage))
         function = module.lookup_function(entry)
         if function is None:
             raise LoweringError(f"the module has no public function '{entry}'", "engine")
@@ -78,7 +83,7 @@ class Engine:
             context = hal.VmContext(_instance(), [hal.create_hal_module(_instance(), self._device), module])
         except (ValueError, RuntimeError, IndexError) as error:
             raise LoweringError(f"IREE cannot load the module: {error}", "engine") from error
-        return Executable(_Memory(self._device, self._on_host), context, function, results, weights)
+        return Executable(_Memory(self._device, self._on_host), context, function, results, weights, updates)
 
     def _compile(self, text: str) -> Any:
         try:
@@ -161,8 +166,15 @@ class _Memory:
 
 class Executable:
     def __init__(
-        self, memory: _Memory, context: Any, function: Any, results: Sequence[TensorType], weights: Sequence[np.ndarray]
+        self,
+        memory: _Memory,
+        context: Any,
+        function: Any,
+        results: Sequence[TensorType],
+        weights: Sequence[np.ndarray],
+        updates: Mapping[int, int],
     ) -> None:
+        self._overwritten = {result: argument for argument, result in updates.items()}
         self._memory, self._context, self._function = memory, context, function
         self._result_types = [result.dtype for result in results]
         self._weights = [memory.upload(weight, borrow=False) for weight in weights]
@@ -181,12 +193,18 @@ class Executable:
                 raise ArgumentError(failed[1]) from None
             raise
         results: list[np.ndarray] = []
+        in_place = {}
         for position, dtype in enumerate(self._result_types):
             view = outputs.get_as_object(position, hal.HalBufferView)
             array = self._memory.download(view, dtype)
+            at = self._overwritten.get(position)
+            if at is not None and array.ctypes.data == arguments[at].data_ptr():
+                in_place[position] = arguments[at]
+                results.append(array)
+                continue
             others = itertools.chain(results, self._memory.mapped([*self._weights, *views]))
             is_private = array.nbytes >= _SMALL and self._memory.is_mutable(view)
             results.append(
                 array if is_private and not any(np.may_share_memory(array, x) for x in others) else array.copy()
             )
-        return [to_tensor(array) for array in results]
+        return [in_place[at] if at in in_place else to_tensor(array) for at, array in enumerate(results)]

@@ -1,5 +1,6 @@
 """The callable that stands in for the model."""
 
+import copy
 import functools
 import threading
 from collections.abc import Mapping, Sequence
@@ -8,8 +9,10 @@ from typing import Any, Protocol
 import torch
 
 from torchlower.engines import Executable
-from torchlower.errors import ArgumentError
+from torchlower.engines.interrupts import Uninterrupted
 from torchlower.runtime.arguments import Symbols, as_tensor, bind_sizes, flatten_call
+from torchlower.runtime.held import HeldTensors
+from torchlower.runtime.in_place import written_arguments
 from torchlower.signature import Signature
 
 CACHED_SIZES = 32  # executables kept for one function, on an engine that compiles for each set of sizes
@@ -29,72 +32,84 @@ class CompiledFunction:
     def __init__(self, signature: Signature, tensors: Mapping[str, torch.Tensor], source: Source) -> None:
         self.signature = signature
         self._source = source
-        self._held = [tensors[slot.name] for slot in signature.arguments if slot.kind in ("weight", "state")]
+        self._inputs = [slot for slot in signature.arguments if slot.kind == "input"]
         self._is_random = any(slot.kind == "key" for slot in signature.arguments)
-        places = {(slot.kind, slot.name): position for position, slot in enumerate(signature.arguments)}
-        updates = [places.get((slot.kind, slot.name)) for slot in signature.results if slot.kind != "output"]
-        self._updates = len(updates)  # state that was frozen in has a result but no argument
-        self._written = {position: result for result, position in enumerate(updates) if position is not None}
-        self._sized = [position for position, slot in enumerate(signature.arguments) if slot.size is not None]
+        self._written = written_arguments(signature)
+        self._updates = sum(slot.kind != "output" for slot in signature.results)
+        self._sized = [position for position, slot in enumerate(self._inputs) if slot.size is not None]
         self._numbers = [position for position, slot in enumerate(signature.results) if slot.is_number]
-        self._lock = threading.Lock()
-        self._checked: dict[Any, tuple[Any, ...]] = {}
+        leaves = tuple(name for name, tree in signature.inputs.items() if tree.kind == "leaf")
+        is_flat = len(leaves) == len(signature.inputs) and leaves == signature.positional[: len(leaves)]
+        self._flat_arity = len(leaves) if is_flat else None
+        self._held = self._hold(tensors)
+        self._compiling = threading.Lock()
+        self._ready: dict[Any, Executable] = {}  # by the inputs' shapes, once those are checked
         self._executable = functools.lru_cache(CACHED_SIZES)(functools.partial(_compile, source))
         if not (source.per_size and signature.symbols):
             self._executable(())
 
+    def _hold(self, tensors: Mapping[str, torch.Tensor]) -> HeldTensors:
+        slots = self.signature.arguments
+        return HeldTensors(slots, [tensors[s.name] for s in slots if s.kind in ("weight", "state")], self._written)
+
+    def holding(self, tensors: Mapping[str, torch.Tensor]) -> "CompiledFunction":
+        """The same compiled code on other weights and state, by slot name."""
+        other = copy.copy(self)
+        other._held = self._hold(tensors)
+        return other
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        results = self.run(flatten_call(self.signature, args, kwargs))
+        is_flat = len(args) == self._flat_arity and not kwargs
+        results = self.run(args if is_flat else flatten_call(self.signature, args, kwargs))
         return self.signature.outputs.build(iter(results))
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """From one value for each input slot to one for each output slot."""
-        given = [*self._held, *inputs]
-        if self._is_random:
-            given.append(torch.empty(2, dtype=torch.int32))
-        tensors = list(map(as_tensor, self.signature.arguments, given))
+        tensors = list(map(as_tensor, self._inputs, inputs))
         executable = self._executable_for(tensors)
-        if self._written:
-            self._refuse_aliased_writes(given)
-        if self._is_random:
-            tensors[-1].random_(-(2**31), 2**31)
-        results: list[Any] = executable(tensors)
+        if self._written or self._held.locks:
+            results = self._run_locked(executable, inputs, tensors, self._held.locks)
+        else:
+            results = self._launch(executable, self._held.arguments() + tensors if self._held.tensors else tensors)
         for position in self._numbers:
             results[position] = results[position].item()
-        if self._written:
-            with torch.no_grad():
-                for position, result in self._written.items():
-                    given[position].copy_(results[result])
         return results[self._updates :]
 
+    def _launch(self, executable: Executable, tensors: list[torch.Tensor]) -> list[Any]:
+        if self._is_random:
+            tensors.append(torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device="cpu"))
+        return executable(tensors)
+
+    def _run_locked(
+        self, executable: Executable, inputs: Sequence[Any], tensors: list[torch.Tensor], locks: Sequence[Any]
+    ) -> list[Any]:
+        if locks:
+            with locks[0]:
+                return self._run_locked(executable, inputs, tensors, locks[1:])
+        tensors = self._held.arguments() + tensors
+        self._held.refuse_shared_writes(inputs)
+        given = [*self._held.tensors, *inputs]
+        with Uninterrupted():
+            results = self._launch(executable, tensors)
+            targets = [given[position] for position in self._written]
+            for target, position in zip(targets, self._written.values(), strict=True):
+                if results[position] is not target:
+                    target.detach().copy_(results[position])
+            torch.autograd.graph.increment_version(targets)
+        return results
+
     def _executable_for(self, tensors: Sequence[torch.Tensor]) -> Executable:
-        shapes = (*(tensor.shape for tensor in tensors), *(int(tensors[position]) for position in self._sized))
-        with self._lock:
-            if shapes not in self._checked:
-                symbols = bind_sizes(self.signature, tensors)
-                if len(self._checked) > 32 * CACHED_SIZES:
-                    self._checked.clear()
-                self._checked[shapes] = tuple(symbols.items()) if self._source.per_size else ()
-            return self._executable(self._checked[shapes])
-
-    def _refuse_aliased_writes(self, given: Sequence[Any]) -> None:
-        """The program was traced as if its arguments were separate, so a write would not show through the other."""
-        spans = sorted(
-            (*_span(value), i) for i, value in enumerate(given) if isinstance(value, torch.Tensor) and value.numel()
-        )
-        written = set(self._written)
-        for at, (_, end, position) in enumerate(spans):
-            for start, _, other in spans[at + 1 :]:
-                if start >= end:
-                    break
-                if written & {position, other}:
-                    first, second = (self.signature.arguments[i].name for i in (position, other))
-                    raise ArgumentError(f"'{first}' and '{second}' share memory, and the program writes one; clone it")
-
-
-def _span(tensor: torch.Tensor) -> tuple[int, int]:
-    elements = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + elements * tensor.element_size()
+        shapes = tuple([tensor.shape for tensor in tensors] + [int(tensors[position]) for position in self._sized])
+        executable = self._ready.get(shapes)
+        if executable is None:
+            key = [torch.empty(2, dtype=torch.int32)] if self._is_random else []
+            symbols = bind_sizes(self.signature, [*self._held.arguments(), *tensors, *key])
+            with self._compiling:
+                if len(self._ready) >= CACHED_SIZES * (1 if self._source.per_size else 32):
+                    self._ready.clear()
+                executable = self._executable(tuple(symbols.items()) if self._source.per_size else ())
+                self._ready[shapes] = executable
+        return executable
 
 
 def _compile(source: Source, symbols: tuple[Any, ...]) -> Executable:

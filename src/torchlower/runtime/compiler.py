@@ -16,7 +16,7 @@ from torchlower.passes.specialize import specialize
 from torchlower.passes.weights import hoist_weights
 from torchlower.runtime.arguments import Symbols
 from torchlower.runtime.boundary import adapt, raising_failures
-from torchlower.runtime.in_place import held_arguments, keep_state_on_failure
+from torchlower.runtime.in_place import fence_window_writes, held_arguments, keep_state_on_failure, windowed_updates
 from torchlower.runtime.pipeline import Function
 from torchlower.targets import get_target
 
@@ -51,9 +51,11 @@ class Compiler:
                 self._engine = get_engine("xla", given)
         self._messages: list[str] = []
         if target == "stablehlo":
-            graph, self._messages = assertions_as_result(graph)
+            graph, self._messages = assertions_as_result(fence_window_writes(graph, self._signature))
             graph = keep_state_on_failure(graph, self._signature) if self._messages else graph
         self._in_place = {"held": held_arguments(self._signature, bool(self._messages))} if choice.name == "xla" else {}
+        if target == "linalg-on-tensors":
+            self._in_place = {"held": windowed_updates(graph, self._signature)}
         self._graph, self._weights = (graph, []) if target == "tosa" else hoist_weights(graph)
 
     def __call__(self, symbols: Symbols) -> Executable:

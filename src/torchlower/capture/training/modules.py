@@ -1,0 +1,49 @@
+"""Puts stand-ins in place of a model's tensors for the length of a trace."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from torchlower.capture.training.optimizers import overwrite
+
+
+def tables(model: torch.nn.Module) -> list[tuple[str, dict[str, Any]]]:
+    """Every dictionary in which the model keeps tensors and settings, with the prefix of their names."""
+    modules = [(f"{path}." if path else "", module) for path, module in model.named_modules()]
+    return [(prefix, table) for prefix, m in modules for table in (m._parameters, m._buffers, vars(m))]
+
+
+@contextmanager
+def standing_in(
+    model: torch.nn.Module, stand_in: Callable[[torch.Tensor], torch.Tensor]
+) -> Iterator[Callable[[], None]]:
+    """Gives a function that turns the block's assignments to buffers into writes. The model is restored on leaving."""
+    saved = [(prefix, table, dict(table)) for prefix, table in tables(model)]
+
+    def keep_assignments() -> None:
+        replaced = []
+        for prefix, table, old in saved:
+            for key, value in old.items():
+                new = table.get(key)
+                if isinstance(value, torch.Tensor) and new is not stand_in(value):
+                    replaced.append((f"'{prefix}{key}'", stand_in(value), new))
+                elif isinstance(value, int | float) and new is not value and not key.startswith("_"):
+                    warnings.warn(
+                        f"the step assigns to '{prefix}{key}', a Python number, which a compiled step cannot do; "
+                        f"it stays {value!r}. Make it a buffer",
+                        stacklevel=2,
+                    )
+        overwrite(replaced)
+
+    try:
+        for _, table, old in saved:
+            table.update({key: stand_in(value) for key, value in old.items() if isinstance(value, torch.Tensor)})
+        yield keep_assignments
+    finally:
+        for _, table, old in saved:
+            for key in table.keys() - old.keys():
+                del table[key]
+            table.update(old)

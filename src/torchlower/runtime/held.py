@@ -1,0 +1,99 @@
+"""The weights and state that a compiled function holds. They stay the user's own tensors."""
+
+import bisect
+import operator
+import threading
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from torchlower.errors import ArgumentError
+from torchlower.runtime.arguments import as_tensor
+from torchlower.signature import Slot
+from torchlower.tensors import is_borrowed_parameter
+
+Span = tuple[int, int, int]  # the first address, the address after the last, and the argument's position
+
+_ALIGNMENT = 64  # bytes; the engines copy a tensor at any other address, on every call
+_LOCKS = WeakIdKeyDictionary()  # state tensor -> the lock of the first function that held it
+_LOCKS_LOCK = threading.Lock()
+_type_of = operator.attrgetter("shape", "dtype")
+
+
+class HeldTensors:
+    def __init__(self, slots: Sequence[Slot], tensors: Sequence[torch.Tensor], written: Collection[int]) -> None:
+        """`slots` are all of the function's arguments, and `written` the positions of those that it writes."""
+        self.tensors = list(tensors)
+        self._slots, self._written = slots, written
+        self._checked: tuple[Any, list[int], list[Span]] = None, [], []
+        own = threading.RLock()
+        with _LOCKS_LOCK:
+            locks = {_LOCKS.setdefault(t, own) for t, s in zip(tensors, slots, strict=False) if s.kind == "state"}
+        self.locks = sorted(locks, key=id)  # functions that share state run one at a time
+
+    def arguments(self) -> list[torch.Tensor]:
+        """The tensors as engines take them. They are checked again only when one has moved or changed its type."""
+        tensors = self.tensors
+        look = [list(map(read, tensors)) for read in (torch.Tensor.data_ptr, torch.Tensor.is_contiguous, _type_of)]
+        if look != self._checked[0]:
+            self._checked = look, self._irregular(), self._spans() if self._written else []
+        arguments = list(tensors)
+        for position in self._checked[1]:
+            arguments[position] = as_tensor(self._slots[position], tensors[position])
+        return arguments
+
+    def _irregular(self) -> list[int]:
+        positions = []
+        for position, (slot, tensor) in enumerate(zip(self._slots, self.tensors, strict=False)):
+            if tensor.shape != slot.type.shape:
+                shapes = f"{list(slot.type.shape)} when it was lowered, but now has {list(tensor.shape)}"
+                raise ArgumentError(f"the {slot.kind} '{slot.name}' had shape {shapes}")
+            if as_tensor(slot, tensor).data_ptr() != tensor.data_ptr():
+                positions.append(position)
+            elif tensor.data_ptr() % _ALIGNMENT and is_borrowed_parameter(tensor):
+                with torch.inference_mode(tensor.is_inference()):
+                    tensor.data = tensor.detach().clone()
+        return positions
+
+    def _spans(self) -> list[Span]:
+        spans = _spans(self.tensors, 0)
+        self._refuse_overlaps(spans)
+        return _merged(spans)
+
+    def refuse_shared_writes(self, inputs: Sequence[Any]) -> None:
+        """The program was traced as if its arguments were separate, so a write would not show through the other."""
+        spans, blocks = _spans(inputs, len(self.tensors)), self._checked[2]
+        for start, end, _ in spans:
+            before = bisect.bisect_left(blocks, (end,))
+            if before and blocks[before - 1][1] > start:
+                spans = _spans([*self.tensors, *inputs], 0)
+                break
+        self._refuse_overlaps(spans)
+
+    def _refuse_overlaps(self, spans: Sequence[Span]) -> None:
+        for at, (_, end, position) in enumerate(spans):
+            for start, _, other in spans[at + 1 : bisect.bisect_left(spans, (end,))]:
+                if start < end and (position in self._written or other in self._written):
+                    first, second = (self._slots[i].name for i in (position, other))
+                    raise ArgumentError(f"'{first}' and '{second}' share memory, and the program writes one; clone it")
+
+
+def _spans(values: Sequence[Any], first: int) -> list[Span]:
+    spans = []
+    for position, x in enumerate(values, first):
+        if isinstance(x, torch.Tensor) and x.numel():
+            elements = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+            spans.append((x.data_ptr(), x.data_ptr() + elements * x.element_size(), position))
+    return sorted(spans)
+
+
+def _merged(spans: Sequence[Span]) -> list[Span]:
+    blocks: list[Span] = []
+    for start, end, position in spans:
+        if blocks and start < blocks[-1][1]:
+            start, earlier_end, position = blocks.pop()
+            end = max(end, earlier_end)
+        blocks.append((start, end, position))
+    return blocks

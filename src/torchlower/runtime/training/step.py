@@ -1,0 +1,204 @@
+"""`torchlower.train_step`."""
+
+import inspect
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchlower import trees
+from torchlower.capture.export import ambient_autocast
+from torchlower.capture.training.hyperparameters import Guard, map_options
+from torchlower.capture.training.trace import Recipe, TracedStep, trace_step
+from torchlower.engines.interrupts import Uninterrupted
+from torchlower.errors import ArgumentError
+from torchlower.options import TargetOptions
+from torchlower.runtime.compiled import CACHED_SIZES, CompiledFunction
+from torchlower.runtime.module import Module
+from torchlower.runtime.pipeline import Decompositions
+from torchlower.runtime.request import Request
+from torchlower.runtime.training.snapshot import Snapshot
+
+Batch = tuple[dict[str, trees.Tree], list[str], list[torch.Tensor]]
+
+_MANY_COMPILATIONS = 8
+
+
+def train_step(
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer,
+    loss_fn: Callable[..., Any],
+    *,
+    engine: str = "xla",
+    max_grad_norm: float | None = None,
+    before_update: Callable[[torch.nn.Module], object] | None = None,
+    decompositions: Decompositions | None = None,
+    engine_options: Mapping[str, Any] | None = None,
+) -> "TrainStep":
+    """Compiles `loss_fn(model, *batch)`, its backward pass and `optimizer.step()` into one program.
+
+    `loss_fn` returns the loss, or `(loss, extras)`. `before_update(model)` is traced between the backward pass and the
+    update, and may change each parameter's `.grad`. `max_grad_norm` then clips as `clip_grad_norm_` does.
+    """
+    for name, value, kind in (("model", model, torch.nn.Module), ("optimizer", optimizer, torch.optim.Optimizer)):
+        if not isinstance(value, kind):
+            raise ArgumentError(f"{name} must be a {kind.__name__}, but is a {type(value).__name__}")
+    if not callable(loss_fn):
+        raise ArgumentError(f"loss_fn must be a function of (model, *batch), but is a {type(loss_fn).__name__}")
+    if max_grad_norm is not None and not max_grad_norm > 0:
+        raise ArgumentError(f"max_grad_norm must be positive, but is {max_grad_norm}")
+    request = Request.to_run(engine, None, (), decompositions, TargetOptions(), engine_options)
+    return TrainStep(Recipe(model, optimizer, loss_fn, max_grad_norm, before_update), request)
+
+
+@dataclass
+class _Variant:
+    """The step, compiled for one kind of batch and one layout of the model and the optimizer."""
+
+    key: Any
+    guards: frozenset[Guard]
+    created: tuple[tuple[str, str], ...]
+    tensors: Mapping[str, torch.Tensor]  # those that no snapshot has: hyperparameters, and what the loss closes over
+    function: CompiledFunction
+    snapshot: Snapshot | None
+    layout: list[Any]
+
+
+class TrainStep:
+    """Called with a batch, it takes one step and returns what the loss function returned."""
+
+    def __init__(self, recipe: Recipe, request: Request) -> None:
+        self.compilations = 0
+        self._recipe, self._request = recipe, request
+        self._positional = _positional_names(recipe.loss_fn)
+        self._number_dtype = _number_dtype(request.target)
+        self._snapshot: Snapshot | None = None
+        self._variants: list[_Variant] = []
+        self._numbers: dict[str, float] = {}
+        self._number_tensors: dict[str, torch.Tensor] = {}
+        self._lock = threading.RLock()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        optimizer, batch = self._recipe.optimizer, self._flatten(args, kwargs)
+        with self._lock:
+            snapshot = self._current_snapshot()
+            variant = self._variant_for(snapshot, batch)
+            with Uninterrupted():
+                result = variant.function.signature.outputs.build(iter(variant.function.run(batch[2])))
+                if variant.created:
+                    result, created = result
+                    for (name, key), tensor in zip(variant.created, created, strict=True):
+                        optimizer.state[snapshot.tensors[name]][key] = tensor.clone()
+                if snapshot.unborn:
+                    _deliver_states(snapshot, variant.function, optimizer)
+                optimizer._opt_called = True  # or a scheduler warns that it was stepped first
+            for hook in optimizer._optimizer_step_post_hooks.values():
+                hook(optimizer, (optimizer,), {})
+        return result
+
+    def lower(
+        self, /, *args: Any, target: Any = "stablehlo", keep: Iterable[Any] = (), assertions: bool = True, **kwargs: Any
+    ) -> Module:
+        """The step as portable MLIR. Parameters, buffers, optimizer state and hyperparameters are named arguments."""
+        request = Request.to_lower(target, keep, self._request.decompositions, TargetOptions(assertions))
+        with self._lock:
+            numbers = {name: _scalar(x, _number_dtype(request.target)) for name, x in self._read_options()[0].items()}
+            program = self._trace(self._current_snapshot(), numbers, self._flatten(args, kwargs)).program
+        return request.module({"main": program})
+
+    def _flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Batch:
+        positional = self._positional[: len(args)] + [f"batch[{i}]" for i in range(len(self._positional), len(args))]
+        if twice := kwargs.keys() & positional:
+            raise ArgumentError(f"argument '{twice.pop()}' is given twice")
+        leaves: list[Any] = []
+        inputs = {name: trees.flatten(x, leaves) for name, x in (*zip(positional, args, strict=True), *kwargs.items())}
+        for name, tree in inputs.items():
+            _refuse_arrays(name, tree)
+        return inputs, positional, leaves
+
+    def _current_snapshot(self) -> Snapshot:
+        if self._recipe.optimizer._optimizer_step_pre_hooks:
+            raise ArgumentError("the optimizer has a pre-step hook, which would see no gradients; use before_update")
+        if self._snapshot is None or not self._snapshot.is_current():
+            self._snapshot = Snapshot(self._recipe.model, self._recipe.optimizer)
+        return self._snapshot
+
+    def _read_options(self) -> tuple[dict[str, float], list[dict[str, Any]]]:
+        """The hyperparameters that are inputs of the program, and the options that are fixed in it."""
+        numbers: dict[str, float] = {}
+        groups = enumerate(self._recipe.optimizer.param_groups)
+        options = [map_options(i, group, lambda name, x: numbers.__setitem__(name, float(x))) for i, group in groups]
+        return numbers, options
+
+    def _variant_for(self, snapshot: Snapshot, batch: Batch) -> _Variant:
+        numbers, options = self._read_options()
+        for name, number in numbers.items() - self._numbers.items():
+            if name not in self._number_tensors:
+                self._number_tensors[name] = _scalar(number, self._number_dtype)
+            self._number_tensors[name].fill_(number)
+            self._numbers[name] = number
+        key = ([(x.shape, x.dtype) for x in batch[2]], list(batch[0].items()), batch[1], ambient_autocast(), options)
+        for variant in self._variants:
+            fits = variant.key == key and (variant.snapshot is snapshot or variant.layout == snapshot.layout)
+            if fits and all(guard.holds(numbers) for guard in variant.guards):
+                break
+        else:
+            variant = self._compile(key, snapshot, {name: self._number_tensors[name] for name in numbers}, batch)
+        if variant.snapshot is not snapshot:
+            # Every such variant lets go of the old tensors, which a loaded checkpoint has replaced.
+            for each in (each for each in self._variants if each.layout == snapshot.layout):
+                each.function, each.snapshot = each.function.holding({**each.tensors, **snapshot.tensors}), snapshot
+        return variant
+
+    def _trace(self, snapshot: Snapshot, numbers: Mapping[str, torch.Tensor], batch: Batch) -> TracedStep:
+        return trace_step(self._recipe, snapshot.tensors, snapshot.states, numbers, batch)
+
+    def _compile(self, key: Any, snapshot: Snapshot, numbers: Mapping[str, torch.Tensor], batch: Batch) -> _Variant:
+        traced = self._trace(snapshot, numbers, batch)
+        with self._request.reporting(traced.program):
+            function = self._request.compile(traced.program)
+        others = {name: tensor for name, tensor in traced.program.tensors.items() if name not in snapshot.tensors}
+        variant = _Variant(key, traced.guards, traced.created, others, function, snapshot, snapshot.layout)
+        self._variants = [variant, *self._variants[: CACHED_SIZES - 1]]
+        self.compilations += 1
+        if self.compilations == _MANY_COMPILATIONS:
+            warnings.warn(
+                f"this training step has been compiled {_MANY_COMPILATIONS} times: once for each shape of batch and "
+                "each Python value in it or on the model. Pad batches to a few shapes, and pass numbers as tensors",
+                stacklevel=4,
+            )
+        return variant
+
+
+def _deliver_states(snapshot: Snapshot, function: CompiledFunction, optimizer: torch.optim.Optimizer) -> None:
+    """As in eager, only a parameter that has had a gradient gets state."""
+    written = {slot.name for slot in function.signature.results if slot.kind == "state"}
+    for parameter, state in snapshot.unborn.items():
+        if any(snapshot.name_of(tensor) in written for tensor in state.values()):
+            optimizer.state[parameter].update(state)
+
+
+def _number_dtype(target: str) -> torch.dtype:
+    """Eager computes with hyperparameters as Python floats. TOSA has no f64."""
+    return torch.float32 if target == "tosa" else torch.float64
+
+
+def _scalar(number: float, dtype: torch.dtype) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(number, dtype=dtype, device="cpu")
+
+
+def _positional_names(loss_fn: Callable[..., Any]) -> list[str]:
+    parameters = list(inspect.signature(loss_fn).parameters.values())[1:]
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def _refuse_arrays(name: str, tree: trees.Tree) -> None:
+    if isinstance(tree.value, np.ndarray):
+        raise ArgumentError(f"argument '{name}' holds a NumPy array; pass torch.from_numpy of it")
+    for child in tree.children:
+        _refuse_arrays(name, child)

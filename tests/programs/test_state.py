@@ -1,0 +1,162 @@
+import concurrent.futures
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import torchlower
+from tests.helpers import assert_matches, check_against_eager
+from torchlower.runtime.compiled import CompiledFunction
+
+ENGINES = pytest.mark.parametrize("engine", ["xla", "iree"])
+ROWS = 4096  # enough for the engines to write in place
+
+
+class Cache(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("rows", torch.randn(2, ROWS, 4))
+        self.register_buffer("length", torch.tensor(0))
+
+    def forward(self, row):
+        before = self.rows.sum(1)
+        self.rows[:, self.length[None]] = row
+        self.length += 1
+        return before, self.rows.sum(1)
+
+
+class Calling(nn.Module):
+    def __init__(self, cache, function):
+        super().__init__()
+        self.cache, self.function = cache, function
+
+    def forward(self, *args):
+        return self.function(self.cache, *args)
+
+
+def results_written_in_place(monkeypatch):
+    """Collects, for each call, the shapes of the results that the engine wrote over their arguments."""
+    calls, launch = [], CompiledFunction._launch
+
+    def watched(self, executable, tensors):
+        results = launch(self, executable, tensors)
+        calls.append([tuple(result.shape) for result in results if any(result is x for x in tensors)])
+        return results
+
+    monkeypatch.setattr(CompiledFunction, "_launch", watched)
+    return calls
+
+
+@ENGINES
+def test_a_cache_is_written_in_place_and_stays_the_users(engine, monkeypatch):
+    model, row, calls = Cache(), torch.randn(2, 1, 4), results_written_in_place(monkeypatch)
+    compiled = check_against_eager(model, (row,), (row * 2,), engine=engine)
+    address = model.rows.data_ptr()
+    model.rows.zero_()
+    assert_matches(compiled(row), (torch.zeros(2, 4), row[:, 0]))
+    assert model.rows.data_ptr() == address and all((2, ROWS, 4) in call for call in calls)
+    del compiled
+    assert_matches(copy.deepcopy(model).rows[:, 2], row[:, 0])
+
+
+def test_a_position_out_of_range_writes_nothing():
+    model, row = Cache(), torch.randn(2, 1, 4)
+    compiled, before = torchlower.compile(model, row), model.rows.clone()
+    model.length.fill_(ROWS)
+    compiled(row)
+    assert torch.equal(model.rows, before)
+
+
+def test_bad_calls_leave_state_alone():
+    model, row = Cache(), torch.randn(2, 1, 4)
+    compiled = torchlower.compile(model, row)
+    compiled(row)
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(torchlower.ArgumentError, match="must be 4"):
+        compiled(torch.randn(2, 1, 5))
+    with pytest.raises(torchlower.ArgumentError, match="share memory"):
+        compiled(model.rows[:, 7:8])
+    assert_matches(model.state_dict(), before, 0)
+    model.rows.data = model.rows[:1]
+    with pytest.raises(torchlower.ArgumentError, match="'rows' had shape"):
+        compiled(row)
+
+
+def test_autograd_notices_that_state_was_overwritten():
+    model, row = Cache(), torch.randn(2, 1, 4)
+    loss = (model.rows * torch.ones((), requires_grad=True)).sum()
+    torchlower.compile(model, row)(row)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize(("target", "weights"), [("stablehlo", "inline"), ("linalg", "external")])
+def test_a_function_that_only_reads_sees_what_another_writes(target, weights, tmp_path):
+    cache, row = Cache(), torch.randn(2, 1, 4)
+    reference = copy.deepcopy(cache)
+    programs = {
+        "append": torch.export.export(cache, (row,)),
+        "total": torch.export.export(Calling(cache, lambda cache: cache.rows.sum(1) * cache.length), ()),
+    }
+    module = torchlower.lower(programs, target=target, weights=weights)
+    module.save(tmp_path / "cache.mlir")
+    for functions in (torchlower.load(tmp_path / "cache.mlir").compile(), module.compile()):
+        eager = copy.deepcopy(reference)
+        for _ in range(2):
+            assert_matches(functions.append(row), eager(row))
+            assert_matches(functions.total(), eager.rows.sum(1) * eager.length)
+
+
+@ENGINES
+def test_random_values_are_fresh_repeatable_and_rightly_distributed(engine):
+    def draw(x):
+        return torch.rand_like(x), torch.randn_like(x), torch.randint_like(x, 10), torch.bernoulli(x + 0.3)
+
+    x = torch.zeros(20_000)
+    compiled = torchlower.compile(draw, x, engine=engine)
+    torch.manual_seed(1)
+    first, second = compiled(x), compiled(x)
+    torch.manual_seed(1)
+    assert_matches(compiled(x), first, 0)
+    for ours, other, theirs in zip(first, second, draw(x), strict=True):
+        assert abs(torch.corrcoef(torch.stack([ours, other]))[0, 1]) < 0.03
+        places = theirs.unique()
+        below = [torch.searchsorted(sample.sort().values, places, right=True) / len(x) for sample in (ours, theirs)]
+        assert (below[0] - below[1]).abs().max() < 0.0195  # Kolmogorov-Smirnov, at the 0.1% level
+
+
+def in_threads(function, count):
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        return list(pool.map(function, range(count)))
+
+
+def test_lowering_in_several_threads():
+    models, x = (
+        [nn.Sequential(nn.Linear(4, 3 + i), nn.ReLU(True), nn.LayerNorm(3 + i)) for i in range(4)],
+        torch.randn(2, 4),
+    )
+    shared = in_threads(lambda i: str(torchlower.lower(models[i % 2], x)), 4)
+    assert shared == [str(torchlower.lower(model, x)) for model in models[:2]] * 2
+    assert_matches(in_threads(lambda i: torchlower.compile(models[i], x)(x), 4), [model(x) for model in models])
+
+
+@ENGINES
+def test_calling_from_several_threads(engine):
+    model, inputs = nn.Linear(4, 3), [torch.randn(2 + i % 3, 4) for i in range(60)]
+    compiled = torchlower.compile(model, inputs[1], engine=engine, dynamic_shapes=({0: torch.export.Dim("batch")},))
+    assert_matches(in_threads(lambda i: compiled(inputs[i]), 60), [model(x) for x in inputs])
+
+
+def test_threads_that_share_state_lose_no_write():
+    model, row = Cache(), torch.ones(2, 1, 4)
+    functions = [torchlower.compile(model, row) for _ in range(2)]
+    in_threads(lambda i: functions[i % 2](row * i), 100)
+    assert model.length == 100 and model.rows[0, :100, 0].sort().values.tolist() == list(range(100))
+
+
+def test_threads_that_share_a_training_step_lose_no_update():
+    model = nn.ParameterList([torch.zeros(10_000)])
+    step = torchlower.train_step(model, torch.optim.SGD(model.parameters(), 1.0), lambda model: model[0].sum())
+    in_threads(lambda _: step(), 40)
+    assert model[0].eq(-40).all() and step.compilations == 1

@@ -1,0 +1,322 @@
+import copy
+import os
+import signal
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, optim
+from torch.utils.checkpoint import checkpoint
+
+import torchlower
+from tests.helpers import assert_matches
+from torchlower.engines import xla
+
+
+def mlp(width=8):
+    return nn.Sequential(nn.Linear(4, width), nn.Tanh(), nn.Linear(width, 3))
+
+
+def squared_error(model, x, y):
+    return F.mse_loss(model(x), y)
+
+
+def batch(size=6, dtype=torch.float32):
+    return torch.randn(size, 4, dtype=dtype), torch.randn(size, 3, dtype=dtype)
+
+
+class Twins:
+    """One model trained by a compiled step, and a copy of it trained in eager."""
+
+    def __init__(self, model, make_optimizer, loss_fn=squared_error, tolerance=1e-4, **options):
+        self.model, self.eager = model, copy.deepcopy(model)
+        self.optimizer, self.eager_optimizer = make_optimizer(self.model), make_optimizer(self.eager)
+        self.step = torchlower.train_step(model, self.optimizer, loss_fn, **options)
+        self.loss_fn, self.tolerance, self.options = loss_fn, tolerance, options
+
+    def train(self, *args, **kwargs):
+        self.eager_optimizer.zero_grad()
+        expected = self.loss_fn(self.eager, *args, **kwargs)
+        (expected[0] if isinstance(expected, tuple) else expected).backward()
+        self.options.get("before_update", id)(self.eager)
+        if "max_grad_norm" in self.options:
+            nn.utils.clip_grad_norm_(self.eager.parameters(), self.options["max_grad_norm"])
+        self.eager_optimizer.step()
+        assert_matches(self.step(*args, **kwargs), expected, self.tolerance)
+        assert_matches(self.model.state_dict(), self.eager.state_dict(), self.tolerance)
+        ours, theirs = (o.state_dict()["state"] for o in (self.optimizer, self.eager_optimizer))
+        assert {i: sorted(s) for i, s in ours.items()} == {i: sorted(s) for i, s in theirs.items()}
+        assert_matches([[ours[i][key] for key in state] for i, state in theirs.items()], theirs, self.tolerance)
+
+
+def adamw(model):
+    return optim.AdamW(model.parameters(), 0.01)
+
+
+def sgd(model):
+    return optim.SGD(model.parameters(), 0.1)
+
+
+OPTIMIZERS = {
+    "sgd": lambda p: optim.SGD(p, 0.1, momentum=0.9, weight_decay=0.01, nesterov=True),
+    "sgd_dampened": lambda p: optim.SGD(p, 0.1, momentum=0.9, dampening=0.3),
+    "adam": lambda p: optim.Adam(p, torch.tensor(0.01), weight_decay=0.1, amsgrad=True, maximize=True),
+    "adamw_fused": lambda p: optim.AdamW(p, 0.01, fused=True),
+    "rmsprop": lambda p: optim.RMSprop(p, 0.01, momentum=0.5, centered=True),
+    "adagrad": lambda p: optim.Adagrad(p, 0.1, lr_decay=0.1, foreach=True),
+    "adadelta": lambda p: optim.Adadelta(p),
+    "adamax": lambda p: optim.Adamax(p),
+    "nadam": lambda p: optim.NAdam(p),
+    "radam": lambda p: optim.RAdam(p),
+    "asgd": lambda p: optim.ASGD(p),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_optimizer_agrees_with_eager(name):
+    twins = Twins(nn.Linear(4, 3), lambda model: OPTIMIZERS[name](model.parameters()))
+    for _ in range(7):
+        twins.train(*batch())
+    assert twins.step.compilations == (2 if name == "sgd_dampened" else 1)
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.last, self.unused = (nn.Linear(4, n, bias=False) for n in (4, 4, 3, 3))
+        self.second.weight = self.first.weight
+        self.norm = nn.BatchNorm1d(4)
+        self.norm.bias.requires_grad_(False)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls = self.calls + 1
+        return self.last(self.norm(self.second(self.first(x).relu_())))
+
+
+@pytest.mark.parametrize("engine", ["xla", "iree"])
+def test_groups_ties_statistics_clipping_and_a_schedule_in_one_program(engine):
+    def grouped(model):
+        matrices, vectors = ([p for p in model.parameters() if p.ndim == rank] for rank in (2, 1))
+        return optim.AdamW([{"params": matrices}, {"params": vectors, "weight_decay": 0}], 0.01)
+
+    twins = Twins(Mixed(), grouped, engine=engine, max_grad_norm=0.1)
+    schedules = [
+        optim.lr_scheduler.OneCycleLR(o, 0.05, total_steps=8) for o in (twins.optimizer, twins.eager_optimizer)
+    ]
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        for _ in range(6):
+            twins.train(*batch())
+            for schedule in schedules:
+                schedule.step()
+    assert twins.step.compilations == 1
+    assert all(p.grad is None for p in twins.model.parameters())
+
+
+def test_changes_between_steps_take_effect():
+    twins = Twins(Mixed(), sgd)
+    twins.train(*batch())
+    twins.train(*batch(3))
+    for model, optimizer in ((twins.model, twins.optimizer), (twins.eager, twins.eager_optimizer)):
+        optimizer.param_groups[0]["weight_decay"] = 0.1
+    twins.train(*batch())
+    for model in (twins.model, twins.eager):
+        model.eval().last.requires_grad_(False)
+    twins.train(*batch())
+    assert twins.step.compilations == 4
+
+
+@pytest.mark.parametrize("width", [8, 2048], ids=["copied", "donated"])
+def test_a_checkpoint_resumes_in_eager_and_back(width):
+    twins = Twins(mlp(width), adamw)
+    twins.train(*batch())
+    saved = copy.deepcopy((twins.model.state_dict(), twins.optimizer.state_dict()))
+    twins.train(*batch())
+    for assign in (False, True):
+        for model, optimizer in ((twins.model, twins.optimizer), (twins.eager, twins.eager_optimizer)):
+            model.load_state_dict(copy.deepcopy(saved[0]), assign=assign)
+            optimizer.param_groups[0]["params"] = list(model.parameters())
+            optimizer.state.clear()
+            optimizer.load_state_dict(copy.deepcopy(saved[1]))
+        twins.train(*batch())
+    x, y = batch()
+    for model, optimizer in ((twins.model, twins.optimizer), (twins.eager, twins.eager_optimizer)):
+        optimizer.zero_grad()
+        squared_error(model, x, y).backward()
+        optimizer.step()
+    twins.train(*batch())
+    assert twins.step.compilations == 1
+
+
+def test_xla_overwrites_the_state_where_it_lies(monkeypatch):
+    twins = Twins(mlp(2048), adamw)
+    early_view = twins.model.state_dict()["0.weight"]
+    twins.train(*batch())
+    tensors = [*twins.model.parameters(), *(x for state in twins.optimizer.state.values() for x in state.values())]
+    addresses, fetched, from_buffer = [x.data_ptr() for x in tensors], [], xla.from_buffer
+    monkeypatch.setattr(xla, "from_buffer", lambda buffer: fetched.append(buffer.shape) or from_buffer(buffer))
+    for _ in range(3):
+        twins.train(*batch())
+    assert [x.data_ptr() for x in tensors] == addresses
+    assert fetched == [()] * 3  # nothing but the loss came back to be copied
+    assert torch.equal(early_view, twins.model[0].weight)
+
+
+def test_parameters_that_cannot_move_are_still_updated():
+    model = mlp(2048)
+    flat = torch.randn(2 * 2048)
+    model[0].bias.data = flat[5 : 5 + 2048]
+    model[0].weight.data = torch.randn(4, 2048).t()
+    twins = Twins(model, lambda model: optim.SGD(model.parameters(), 1e-3))
+    for _ in range(2):
+        twins.train(*batch())
+    assert torch.equal(flat[5 : 5 + 2048], model[0].bias)
+
+
+def test_extras_keywords_and_a_gradient_hook():
+    def loss_fn(model, data, *, scale):
+        prediction = model(data["x"])
+        return F.mse_loss(prediction, data["y"]) * scale, {"prediction": prediction, "note": None}
+
+    twins = Twins(mlp(), sgd, loss_fn, before_update=lambda m: nn.utils.clip_grad_value_(m.parameters(), 0.01))
+    for scale in (2.0, 2.0, 3.0):
+        twins.train(dict(zip("xy", batch(), strict=True)), scale=scale)
+
+
+def test_tensors_that_the_loss_closes_over_are_live_and_trainable():
+    model, teacher, gain = nn.Linear(4, 3), nn.Linear(4, 3), nn.Parameter(torch.ones(()))
+    weight = model.weight
+
+    def loss_fn(model, x):
+        return F.mse_loss(model(x) * gain, teacher(x)) + weight.square().sum()
+
+    parameters = [*model.parameters(), gain]
+    step = torchlower.train_step(model, optim.SGD(parameters, 0.1), loss_fn)
+    for _ in range(2):
+        x = torch.randn(5, 4)
+        expected = [
+            p - 0.1 * g for p, g in zip(parameters, torch.autograd.grad(loss_fn(model, x), parameters), strict=True)
+        ]
+        step(x)
+        assert_matches(parameters, expected)
+        teacher.weight.data.mul_(2)
+    assert teacher.weight.grad is None and gain.grad is None
+
+
+def test_bf16_autocast():
+    def loss_fn(model, x, y):
+        with torch.autocast("cpu", torch.bfloat16):
+            return F.mse_loss(model(x), y)
+
+    twins = Twins(mlp(), sgd, loss_fn, tolerance=2**-7)  # one unit in the last place of bf16
+    for _ in range(3):
+        twins.train(*batch())
+    assert "bf16" in str(twins.step.lower(*batch()))
+
+
+def test_dropout_uses_one_fresh_mask_for_both_passes():
+    model = nn.ParameterList([torch.ones(4000)])
+    step = torchlower.train_step(model, sgd(model), lambda m: ((kept := F.dropout(m[0], 0.25)).sum(), kept))
+    masks = []
+    for _ in range(2):
+        before = model[0].detach().clone()
+        masks.append(step()[1] != 0)
+        assert torch.equal(masks[-1], model[0] != before)
+    assert abs(masks[0].float().mean() - 0.75) < 0.03 and not torch.equal(*masks)
+
+
+class Lion(optim.Optimizer):
+    def __init__(self, parameters, count_in_python=False):
+        super().__init__(parameters, {"lr": 0.01, "beta": 0.9})
+        self.count_in_python = count_in_python
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for p in group["params"]:
+                state = self.state[p]
+                state["mean"] = state.get("mean", torch.zeros_like(p)).lerp(p.grad, 1 - group["beta"])
+                p.data.sub_(state["mean"].sign(), alpha=group["lr"])
+                if self.count_in_python:
+                    state["count"] = state.get("count", 0) + 1
+
+
+def test_an_optimizer_of_the_users_own():
+    twins = Twins(nn.Linear(4, 3), lambda model: Lion(model.parameters()))
+    for _ in range(3):
+        twins.train(*batch())
+
+
+@pytest.mark.parametrize(
+    ("make_optimizer", "loss_fn", "message"),
+    [
+        (adamw, lambda model, x, y: model(x), "one number"),
+        (adamw, lambda model, x, y: model(x.t()).sum(), r"test_training.py:\d+"),
+        (adamw, lambda model, x, y: model(x).sum() if y.sum() > 0 else 0, r"test_training.py:\d+"),
+        (adamw, lambda m, x, y: checkpoint(lambda x: F.dropout(m(x)), x, use_reentrant=False).sum(), "checkpoint"),
+        (lambda model: Lion(model.parameters(), count_in_python=True), squared_error, "'count' as a Python int"),
+    ],
+)
+def test_a_refused_step_changes_nothing(make_optimizer, loss_fn, message):
+    model = mlp()
+    optimizer, before, parameters = make_optimizer(model), copy.deepcopy(model.state_dict()), list(model.parameters())
+    with pytest.raises(torchlower.LoweringError, match=message):
+        torchlower.train_step(model, optimizer, loss_fn)(*batch())
+    assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True)) and not optimizer.state
+    assert_matches(model.state_dict(), before, 0)
+
+
+def test_a_failed_assertion_keeps_donated_state():
+    def loss_fn(model, x, y):
+        torch._assert_async(x.isfinite().all(), "the batch must be finite")
+        return squared_error(model, x, y)
+
+    twins = Twins(mlp(2048), adamw, loss_fn)
+    twins.train(*batch())
+    with pytest.raises(torchlower.ArgumentError, match="must be finite"):
+        twins.step(torch.full((6, 4), torch.nan), batch()[1])
+    twins.train(*batch())
+
+
+class Sabotaged:
+    def __init__(self, loaded, sabotage):
+        self.loaded, self.sabotage = loaded, sabotage
+
+    def execute_sharded(self, buffers):
+        results = self.loaded.execute_sharded(buffers)
+        self.sabotage()
+        return results
+
+
+def test_interruptions_and_engine_failures(monkeypatch):
+    pending, construct = [], xla.Executable.__init__
+    monkeypatch.setattr(
+        xla.Executable,
+        "__init__",
+        lambda self, loaded, *rest: construct(self, Sabotaged(loaded, lambda: pending and pending.pop()()), *rest),
+    )
+    twins = Twins(mlp(2048), adamw)
+    pending.append(lambda: os.kill(os.getpid(), signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        twins.train(*batch())
+    twins.train(*batch())  # the interrupted step was committed whole
+
+    pending.append(lambda: 1 / 0)
+    with pytest.raises(RuntimeError, match="no longer good"):
+        twins.train(*batch())
+    assert twins.model[0].weight.isnan().all()
+    twins.model.load_state_dict(twins.eager.state_dict())
+    twins.optimizer.load_state_dict(copy.deepcopy(twins.eager_optimizer.state_dict()))
+    twins.train(*batch())
+
+
+@pytest.mark.parametrize("target", ["stablehlo", "linalg", "tosa"])
+def test_the_lowered_step_trains(target):
+    twins = Twins(mlp(), adamw)
+    twins.train(*batch())
+    module = twins.step.lower(*batch(), target=target)
+    names = {slot.name for slot in module.signature.arguments}
+    assert {"0.weight", "optimizer.state.0.weight.exp_avg", "optimizer.param_groups.0.lr", "x", "y"} <= names
+    twins.step = module.compile()
+    twins.train(*batch())
