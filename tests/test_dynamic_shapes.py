@@ -177,7 +177,7 @@ def test_a_check_on_data_fails_the_call(engine):
         return torch.ones(count)
 
     run = check_against_eager(function, (torch.tensor(3),), (torch.tensor(0),), engine=engine)
-    with pytest.raises(torchlower.ArgumentError, match="torch._check|range|assertion"):
+    with pytest.raises(torchlower.ArgumentError, match=r"range|assertion"):
         run(torch.tensor(6))
 
 

@@ -31,7 +31,7 @@ class Policy:
     table: Mapping[OpOverload, Decomposition] = field(default_factory=dict)
     keep: frozenset[OpOverload] = frozenset()
     expand_kept: bool = False  # give each kept node an "expansion": a graph that takes its input nodes
-    fallbacks: Mapping[OpOverload, Decomposition] = field(default_factory=dict)  # tried before PyTorch's own
+    fallbacks: Mapping[Any, Decomposition] = field(default_factory=dict)  # by overload or name; before PyTorch's own
 
 
 def builtin_decompositions(target: OpOverload) -> list[Decomposition]:
@@ -112,7 +112,7 @@ class _Decomposer:
         if policy.is_legal(node):
             return None
         failure = UnsupportedError("it has no rule and no decomposition")
-        candidates = [policy.fallbacks[target]] if target in policy.fallbacks else []
+        candidates = [policy.fallbacks[key] for key in (target, target.name()) if key in policy.fallbacks]
         for decomposition in (
             candidates + builtin_decompositions(target) if within.count(target) < _MAX_SELF_USE else []
         ):

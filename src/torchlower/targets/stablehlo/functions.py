@@ -102,7 +102,8 @@ class _FunctionWriter(OperationWriter):
                 f"callee = {symbol(name)}, composite.name = {quote(node['name'])}, composite.attributes = {attributes}"
             )
             return self.generic("func.call", [*map(self.size, passed), *operands], _result_types(node), described)
-        described = f"name = {quote(_namespaced(node['name']))}, composite_attributes = {attributes}, decomposition = {symbol(name)}"
+        shown = quote(_namespaced(node["name"]))
+        described = f"name = {shown}, composite_attributes = {attributes}, decomposition = {symbol(name)}"
         return self.generic("stablehlo.composite", operands, _result_types(node), described)
 
     def _write_custom_call(self, node: Node, operands: Operands, _: str) -> Sequence[SSA]:
