@@ -136,6 +136,21 @@ def test_torch_compile_with_symbolic_sizes(engine, dynamic):
         assert_matches(gradients(compiled, model, (x,)), gradients(model, model, (x,)))
 
 
+def test_torch_compile_lowers_again_where_a_decomposition_needs_other_sizes():
+    def by_parity(x):
+        return x.cos() if x.shape[0] % 2 else -x
+
+    def by_rows(x):
+        return torch.stack([row.cos() for row in x])
+
+    for decomposition in (by_parity, by_rows):
+        torch.compiler.reset()
+        options = {"decompositions": {torch.ops.aten.sin: decomposition}}
+        compiled = torch.compile(lambda x: x.sin(), backend="torchlower", dynamic=True, options=options)
+        for x in (torch.randn(3, 2), torch.randn(4, 2), torch.randn(5, 2)):
+            assert_matches(compiled(x), decomposition(x))
+
+
 def selects(x):
     picked, rows = x[x > 0], x[x[:, 0] > 0]
     count = (x > 1).sum().item()

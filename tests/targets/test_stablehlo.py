@@ -3,7 +3,9 @@
 import re
 
 import pytest
+import torch
 
+from tests.helpers import check_against_eager
 from tests.primitive_cases import CASES, EMPTY_SIZES, SIZES, STATIC
 from torchlower.engines import get_engine
 from torchlower.ir import DType, TensorType
@@ -35,3 +37,11 @@ def test_primitives(case, dynamic):
         types = [TensorType(array.shape, DType.of(array)) for array in inputs]
         run = get_engine("xla").load(text, "main", types, [result.type for result in legal.results])
         case.check(graph, inputs, [to_array(result) for result in run([to_tensor(array) for array in inputs])])
+
+
+def test_a_quotient_that_is_rounded_is_exact():
+    def function(x):
+        peak = x.amax(1, keepdim=True)
+        return (x * 41 / 41).floor(), (x / 41).t().long(), torch.div(x, 41.0, rounding_mode="trunc"), x / peak == 1
+
+    check_against_eager(function, (torch.arange(1.0, 2001.0).view(-1, 2),), tolerance=0)

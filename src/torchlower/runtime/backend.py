@@ -17,10 +17,11 @@ from torchlower.capture.graphs import outputs, placeholders
 from torchlower.capture.importers import import_graph
 from torchlower.capture.program import Program
 from torchlower.engines import get_engine
-from torchlower.errors import LoweringError
+from torchlower.errors import ArgumentError, LoweringError
 from torchlower.ir import Size, sizes
 from torchlower.options import TargetOptions
 from torchlower.runtime.arguments import as_tensor, bind_sizes
+from torchlower.runtime.compiled import CACHED_SIZES
 from torchlower.runtime.request import Request
 
 _OPTIONS = ("engine", "engine_options", "decompositions", "narrow_f64")
@@ -50,13 +51,42 @@ def _compile_graph(options: Mapping[str, Any], is_forward: bool, module: fx.Grap
     context = TracingContext.try_get()
     visible = context.fw_metadata.num_forward if is_forward and context and context.fw_metadata else 0
     with unset_fake_temporarily():
-        graph = _CompiledGraph(import_graph(module, guarded=True), options, visible)
+        return _AtAnySize(module, functools.partial(_CompiledGraph, options=options, visible=visible))
 
-    def run(arguments: list[Any]) -> list[Any]:
+
+class _AtAnySize:
+    """Dynamo makes sizes dynamic unasked, so a graph that lowers only for some sizes is lowered again for others."""
+
+    _boxed_call = True
+
+    def __init__(self, module: fx.GraphModule, compile: Callable[[Program], "_CompiledGraph"]) -> None:
+        self._module, self._compile = module, compile
+        self._by_size: dict[Any, _CompiledGraph] = {}
+        self._general: _CompiledGraph | None = None
+        program = import_graph(module, guarded=True)
+        self._is_dynamic = bool(program.signature.symbols)
+        try:
+            self._general = compile(program)
+        except LoweringError as error:
+            if not self._is_dynamic or error.stage not in ("decompose", "aten"):
+                raise
+
+    def __call__(self, boxed: list[Any]) -> list[Any]:
+        arguments = boxed.copy()
+        boxed.clear()
+        if self._general is not None:
+            try:
+                return self._general(arguments)
+            except ArgumentError:
+                if not self._is_dynamic:
+                    raise
+        key = tuple(argument.shape if isinstance(argument, torch.Tensor) else argument for argument in arguments)
+        graph = self._by_size.pop(key, None)
+        if graph is None:
+            examples = [argument.detach() if isinstance(argument, torch.Tensor) else argument for argument in arguments]
+            graph = self._compile(import_graph(self._module, guarded=True, examples=examples))
+        self._by_size = dict([*self._by_size.items(), (key, graph)][-CACHED_SIZES:])
         return graph(arguments)
-
-    run._boxed_call = True  # type: ignore[attr-defined]
-    return run
 
 
 class _CompiledGraph:
@@ -86,7 +116,6 @@ class _CompiledGraph:
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         inputs = [argument for argument, taken in zip(arguments, self._takes, strict=True) if taken]
-        arguments.clear()
         results = self._function.run(inputs)
         for position, source in self._forwarded.items():
             results.insert(position, inputs[source])

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from torchlower.ir import Graph, Node, sizes
 from torchlower.ir.sizes import SizeSymbol
 from torchlower.options import TargetOptions
+from torchlower.targets.stablehlo.exactness import divisions_before_a_step
 from torchlower.targets.stablehlo.operations import Operands, OperationWriter
 from torchlower.targets.stablehlo.sizes import SCALAR
 from torchlower.targets.text import Text, quote, symbol
@@ -65,6 +66,7 @@ class _FunctionWriter(OperationWriter):
         self.line("}")
 
     def _body(self, graph: Graph, arguments: Sequence[SSA], terminator: str = "stablehlo.return") -> None:
+        self.exact_divisions.update(divisions_before_a_step(graph))
         results = self.write_graph(graph, arguments)
         self.statement(f"{terminator} {listed(results)} : {types_of(results)}" if results else terminator)
 

@@ -49,12 +49,18 @@ def _is_static(node: Node) -> bool:
 class OperationWriter(SizeWriter):
     """Each `_write_<primitive>` takes the node, its operands and its result's type."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.exact_divisions: set[Node] = set()
+
     def translate(self, node: Node, operands: Operands) -> SSA | Sequence[SSA]:
         type = tensor_type(node.results[0].type) if node.results else ""
         if node.op in COMPARISONS:
             return self.compare(node.op, operands[0], operands[1], type)
         if node.op == "shift_right":
             return self.apply(f"shift_right_{'logical' if node.result.dtype.is_unsigned else 'arithmetic'}", *operands)
+        if node in self.exact_divisions:
+            return self.apply("divide", operands[0], self.apply("optimization_barrier", operands[1]))
         if node.op in ELEMENTWISE:
             return self.apply(_NAMES.get(node.op, node.op), *operands)
         if node.op in ("select", "convert", "bitcast", "real", "imag", "complex"):
