@@ -2,6 +2,7 @@
 
 import argparse
 import fnmatch
+import importlib
 import itertools
 import logging
 import sys
@@ -92,6 +93,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logging.disable(logging.CRITICAL)
     store = Store(options.results)
     tasks = list(_tasks(options, names, store))
+    for backend in set(options.backends) - {"interpreter"}:  # imported once, but started only in the workers
+        importlib.import_module(f"torchlower.engines.{backend}")
     for mode in {task.mode for task in tasks}:  # the first trace imports much, which the workers then inherit
         list(judge("sin", mode, "float32", ["interpreter"], 1))
     for result in run_isolated(tasks, options.jobs, options.timeout):

@@ -11,6 +11,7 @@ import torch
 from torch.testing._internal import common_methods_invocations as database
 from torch.utils import _pytree as pytree
 
+NARROW_FLOATS = (torch.float16, torch.bfloat16)
 _UNINITIALIZED = ("empty", "new_empty", "resize_")
 
 
@@ -57,6 +58,14 @@ class Case:
     def inputs(self) -> list[torch.Tensor]:
         """Copies with the same layout in memory, since an operator may write to them."""
         return [copy.deepcopy(tensor.detach()).requires_grad_(tensor.requires_grad) for tensor in self.tensors]
+
+    def in_float32(self) -> "Case":
+        """The same sample, with its 16-bit floats widened."""
+        wide = Case(self.entry, self.sample, self.number)
+        wide.tensors = [
+            x.detach().float().requires_grad_(x.requires_grad) if x.dtype in NARROW_FLOATS else x for x in self.tensors
+        ]
+        return wide
 
     def runs_in_eager(self) -> bool:
         """Also finds out whether the values are determined by the inputs."""

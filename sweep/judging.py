@@ -1,6 +1,7 @@
 """The verdict on one entry, in one mode and element type, for each back end."""
 
 import contextlib
+import copy
 import io
 import itertools
 import os
@@ -10,8 +11,8 @@ from dataclasses import dataclass
 
 import torch
 
-from sweep.cases import Case, entries, seeded_cases, takes
-from sweep.comparison import DEFAULT_TOLERANCE, TOLERANCES, difference
+from sweep.cases import NARROW_FLOATS, Case, entries, seeded_cases, takes
+from sweep.comparison import DEFAULT_TOLERANCE, TOLERANCES, Tensors, difference
 from sweep.modes import MODES, Batch, UntraceableError
 from sweep.results import CRASH, PASS, REFUSED, SEVERITY, SKIPPED, WRONG, Column, Result
 from torchlower.errors import LoweringError
@@ -57,8 +58,24 @@ def _run(item: Batch | _Verdict, backend: str, tolerance: float) -> list[_Verdic
         observed = list(zip(item.cases, item.actual(backend), item.expected(), strict=True))
     except Exception as error:
         return [_verdict_of_error(case, error) for case in item.cases]
-    found = [(case, difference(ours, theirs, tolerance, values=case.deterministic)) for case, ours, theirs in observed]
-    return [_Verdict(case, WRONG if reason else PASS, reason or "") for case, reason in found]
+    verdicts = []
+    for position, (case, ours, theirs) in enumerate(observed):
+        reason = difference(ours, theirs, tolerance, values=case.deterministic)
+        if reason and any(x.dtype in NARROW_FLOATS for x in theirs) and not difference(ours, theirs, 0, values=False):
+            reason = _rounded_once(item, position, ours, tolerance) and reason
+        verdicts.append(_Verdict(case, WRONG if reason else PASS, reason or ""))
+    return verdicts
+
+
+def _rounded_once(item: Batch, position: int, ours: Tensors, tolerance: float) -> str | None:
+    """The difference from eager in float32. Some of eager's 16-bit kernels round every partial sum, and we do not."""
+    wide = copy.copy(item)
+    wide.cases = [case.in_float32() for case in item.cases]
+    try:
+        precise = wide.expected()[position]
+    except RuntimeError as error:
+        return str(error)
+    return difference(ours, [b.to(a.dtype) for a, b in zip(ours, precise, strict=True)], tolerance)
 
 
 def _first_traceable(mode: str, cases: Iterator[Case], count: int) -> list[Batch | _Verdict]:

@@ -46,7 +46,7 @@ class Forward:
 
     def _observe(self, program: Callable[..., Any]) -> list[Tensors]:
         inputs = [[tensor.detach() for tensor in case.inputs()] for case in self.cases]
-        observed = []
+        observed: list[Tensors] = []
         for case, outputs, tensors in zip(self.cases, program(inputs), inputs, strict=True):
             determined = DETERMINED_PART.get(case.entry.name, lambda _, outputs: outputs)
             observed.append([*determined(case, as_tensors(outputs)), *tensors])

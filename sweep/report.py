@@ -30,6 +30,7 @@ _METHOD = """\
 - An entry passes if every sample agrees with eager. Integers and booleans must be equal, and NaN and infinities must
   be in the same places. A float may differ by 1e-3 of its own size, or of a tenth of its tensor's median size (at
   least 0.01) if that is more. The bound is 1e-7 for `float64`, 1e-2 for `float16` and 5e-2 for `bfloat16`.
+  Some of eager's 16-bit kernels round every partial sum, so a 16-bit result may agree with eager in `float32` instead.
 - Where PyTorch leaves a choice open (the index of one of several equal elements, the sign of a singular vector),
   the part that is determined is compared.
 - `forward` goes through `torch.export` and runs the portable text. `gradient` runs AOTAutograd's forward and backward
@@ -43,6 +44,13 @@ _METHOD = """\
 Eager raises an error for an index outside its axis. A lowered program does not check: a read takes the nearest
 element of the axis, and a write is dropped. Neither touches memory outside the tensor. A negative index counts from
 the end wherever eager accepts one.
+
+## Values that eager leaves open
+
+- Which of `0.0` and `-0.0` the larger or smaller of the two is, in `maximum`, `minimum`, `clamp` and `relu`.
+- The integer that NaN, or a float outside the integer's range, converts to.
+- Which of several equal elements `topk`, `kthvalue` and `mode` give the index of.
+- An integer divided by zero. Eager raises an error, and a lowered program gives 0.
 """
 
 

@@ -113,6 +113,20 @@ def test_grouped_products():
     assert_matches(lowered(products, args)(*args), products(*args), 1e-2)
 
 
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [
+        ("b...ij,b...jk", [(2, 1, 3, 4), (2, 5, 1, 4, 2)]),
+        ("iji,k->kj", [(3, 2, 3), (4,)]),
+        ("ij,jk,kl,l->i", [(2, 1), (3, 4), (4, 5), (5,)]),
+        ("...i,Ai->", [(2, 3), (4, 3)]),
+        ("ba,aB", [(2, 0), (0, 3)]),
+    ],
+)
+def test_einsum(equation, shapes):
+    check(lambda *tensors: torch.einsum(equation, *tensors), *map(torch.randn, shapes))
+
+
 def test_fused_kernels():
     check(lambda x, w, b: torch.conv_tbc(x, w, b, 1), torch.randn(5, 2, 3), torch.randn(2, 3, 4), torch.randn(4))
     mask = torch.tensor([[True, False, False], [False, False, True]])

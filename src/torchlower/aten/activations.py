@@ -19,6 +19,36 @@ def hardtanh(x: Value, low: Operand, high: Operand) -> Value:
     return ops.clamp(x, ops.convert(low, x.dtype), ops.convert(high, x.dtype))
 
 
+@pointwise(aten.relu6)
+def relu6(x: Value) -> Value:
+    return ops.clamp(x, 0, 6)
+
+
+@pointwise(aten.hardsigmoid)
+def hardsigmoid(x: Value) -> Value:
+    return relu6(x + 3) / 6
+
+
+@pointwise(aten.hardswish)
+def hardswish(x: Value) -> Value:
+    return x * relu6(x + 3) / 6
+
+
+@pointwise(aten.leaky_relu)
+def leaky_relu(x: Value, slope: Operand) -> Value:
+    return ops.where(x > 0, x, x * slope)
+
+
+@pointwise(aten.elu)
+def elu(x: Value, alpha: Operand, scale: Operand, input_scale: Operand) -> Value:
+    return ops.where(x < 0, ops.expm1(x * input_scale) * alpha, x) * scale
+
+
+@pointwise(aten.softplus)
+def softplus(x: Value, beta: Operand, threshold: Operand) -> Value:
+    return ops.where(x * beta > threshold, x, ops.log1p(ops.exp(x * beta)) / beta)
+
+
 @pointwise(aten.threshold_backward)
 def threshold_backward(grad: Value, x: Value, threshold: Operand) -> Value:
     return ops.where(x <= threshold, 0, grad)

@@ -8,6 +8,12 @@ from torchlower.aten.registry import aten, pointwise, prims, result_dtype, rule
 from torchlower.ir import Value, ops
 from torchlower.ir.ops import Operand
 
+
+def _rounded(x: Operand) -> Value:
+    """For the few kernels that round even a scalar to the result's type."""
+    return ops.convert(ops.convert(x, result_dtype()), result_dtype().compute)
+
+
 _DIRECT: dict[str, Callable[..., Value]] = {
     "exp": ops.exp,
     "expm1": ops.expm1,
@@ -28,8 +34,8 @@ _DIRECT: dict[str, Callable[..., Value]] = {
     "mul": ops.mul,
     "maximum": ops.maximum,
     "minimum": ops.minimum,
-    "remainder": ops.modulo,
-    "fmod": ops.truncating_remainder,
+    "remainder": lambda a, b: ops.modulo(_rounded(a), _rounded(b)),
+    "fmod": lambda a, b: ops.truncating_remainder(_rounded(a), _rounded(b)),
     "reciprocal": lambda x: 1 / x,
     "log2": lambda x: ops.log(x) / math.log(2),
     "log10": lambda x: ops.log(x) / math.log(10),
@@ -40,7 +46,6 @@ for _name, _function in _DIRECT.items():
     pointwise(getattr(aten, _name), getattr(prims, _name))(_function)
 
 pointwise(aten.sigmoid)(ops.logistic)
-pointwise(aten.floor_divide)(ops.floor_divide)
 pointwise(aten.round.default, prims.round)(ops.round_even)
 pointwise(aten.square)(lambda x: x * x)
 pointwise(aten.frac)(lambda x: x - ops.truncate(x))
@@ -68,7 +73,14 @@ def rsub(a: Value, b: Operand, alpha: Operand = 1) -> Value:
 
 @pointwise(aten.div)
 def div(a: Value, b: Operand, *, rounding_mode: str | None = None) -> Value:
-    return {None: ops.divide, "trunc": ops.truncating_divide, "floor": ops.floor_divide}[rounding_mode](a, b)
+    if rounding_mode is None:
+        return a / b
+    if isinstance(b, Value) and b.numel != 1:  # eager then rounds the quotient of narrow floats before it truncates
+        a, b = ops.convert(a, result_dtype()), ops.convert(b, result_dtype())
+    return ops.floor_divide(a, b) if rounding_mode == "floor" else ops.truncating_divide(a, b)
+
+
+pointwise(aten.floor_divide)(lambda a, b: div(a, b, rounding_mode="floor"))
 
 
 @pointwise(prims.div)

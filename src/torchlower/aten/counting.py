@@ -100,7 +100,7 @@ def _outer_edges(x: Value, given: Any, margin: float) -> tuple[Value, Value]:
     return low - widening, high + widening
 
 
-@rule(aten.histc.default, widen=True)
+@rule(aten.histc.default)
 def histc(x: Value, bins: int, low: float, high: float) -> Value:
     if not x.dtype.is_float:
         raise UnsupportedError("eager counts only floats on a CPU")
@@ -108,7 +108,7 @@ def histc(x: Value, bins: int, low: float, high: float) -> Value:
     first, last = _outer_edges(x, None if low == high and x.numel != 0 else (low, high), 1.0)
     inside = (first <= x) & (x <= last)
     places = ops.convert(ops.where(inside, (x - first) * bins / (last - first), -1), DType.I64)
-    return ops.scatter(ops.full((bins,), 0, x.dtype), [ops.minimum(places, bins - 1)], 1, "add")
+    return ops.convert(ops.scatter(ops.full((bins,), 0, DType.I64), [ops.minimum(places, bins - 1)], 1, "add"), x.dtype)
 
 
 def _histogram(points: Value, edges: list[Value], weight: Value | None, density: bool) -> Value:

@@ -41,9 +41,9 @@ def scalar_tensor(fill: Operand, **_: Any) -> Value:
 def _progression(start: Operand, step: Operand) -> Value:
     (count,), dtype = result_shape(), result_dtype()
     counts = ops.arange(count)
-    if dtype is DType.I64 or (ops.result_type(start, step).category < 2):
+    if dtype.is_integer or ops.result_type(start, step).category < 2:
         return ops.convert(counts * ops.convert(step, DType.I64) + ops.convert(start, DType.I64), dtype)
-    wide = dtype.compute if dtype.is_float else DType.F32
+    wide = dtype.compute
     return ops.convert(ops.convert(counts, wide) * ops.convert(step, wide) + ops.convert(start, wide), dtype)
 
 

@@ -4,6 +4,7 @@ A rejection sampler draws a fixed number of candidates at once, so it needs no l
 one element in 10^8, which then gets a value near the mode.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -106,6 +107,13 @@ def binomial(count: Tensor, probability: Tensor, generator: Any = None) -> Tenso
     large = _by_transformed_rejection(log_mass, 0.0248 * b + 0.01 * p - 0.0873, b, n * p + 0.5, log_hat)
     rarer = torch.where(n * p < _SMALL_MEAN, _by_inversion(log_mass, n), large)
     return torch.where(given > 0.5, n - rarer, rarer)[..., 0].to(count.dtype)
+
+
+@decomposition(aten.geometric.default)
+def geometric(x: Tensor, probability: float, *, generator: Any = None) -> Tensor:
+    _refuse(generator)
+    waits = -torch.log1p(-torch.rand(x.shape, dtype=torch.promote_types(x.dtype, torch.float32), device=x.device))
+    return (torch.floor(waits / -math.log1p(-probability)) + 1).to(x.dtype)
 
 
 @decomposition(aten.multinomial.default)

@@ -40,7 +40,7 @@ def logcumsumexp(x: Value, dim: int) -> Value:
         return x
     if not x.dtype.is_complex:
         largest, total = scan_by_doubling([x, ops.full_like(x, 1)], dim % x.rank, _merge_sums)
-    return largest + ops.log(total)
+        return largest + ops.log(total)
 
     # The order of the additions decides which branch of the logarithm a result lies on.
     def step(i: Value, totals: Value) -> list[Value]:

@@ -1,7 +1,6 @@
 """Operators that exist in PyTorch as faster kernels for a few other operators."""
 
 import math
-import string
 from typing import Any
 
 import torch
@@ -17,22 +16,6 @@ decomposition(aten._stack.default)(torch.stack)
 decomposition(aten._reshape_copy.default)(lambda x, shape: x.reshape(shape).clone())
 decomposition(aten._masked_scale.default)(lambda x, mask, scale: x * mask * scale)
 decomposition(aten._add_relu)(lambda a, b, alpha=1: torch.add(a, b, alpha=alpha).relu())
-
-
-@decomposition(aten._trilinear.default)
-def trilinear(a: Tensor, b: Tensor, c: Tensor, *axes: Any) -> Tensor:
-    """`axes` lists those that each operand lacks, and then those that are summed."""
-    rank = a.ndim + len(axes[0])
-    *lacking, summed = ({axis % rank for axis in listed} for listed in axes[:4])
-    absent = set.intersection(*lacking)
-
-    def letters(without: set[int]) -> str:
-        return "".join(letter for axis, letter in enumerate(string.ascii_letters[:rank]) if axis not in without)
-
-    result = torch.einsum(f"{','.join(map(letters, lacking))}->{letters(summed | absent)}", a, b, c)
-    for position, axis in enumerate(sorted(set(range(rank)) - summed)):
-        result = result.unsqueeze(position) if axis in absent else result
-    return result
 
 
 @decomposition(aten.conv_tbc.default)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torchlower.aten.arithmetic import sign
 from torchlower.aten.registry import aten, result_shape, rule
-from torchlower.ir import Size, Value, ops
+from torchlower.ir import DType, Size, Value, ops
 
 
 def vector_norm(x: Value, order: float, axes: list[int] | None, keepdim: bool = False) -> Value:
@@ -16,8 +16,15 @@ def vector_norm(x: Value, order: float, axes: list[int] | None, keepdim: bool = 
         return ops.maximum(ops.reduce_max(size, axes, keepdim), 0)
     if order == -math.inf:
         return ops.reduce_min(size, axes, keepdim)
+    if ops.reduced_count(size, axes) == 1:  # the power might overflow
+        return ops.reduce_sum(size, axes, keepdim)
     total = ops.reduce_sum(size**order, axes, keepdim)
     return ops.sqrt(total) if order == 2 else total ** (1 / order)
+
+
+@rule(aten.linalg_vector_norm.default, widen=True)
+def linalg_vector_norm(x: Value, order: float, dims: list[int] | None, keepdim: bool, *, dtype: DType | None) -> Value:
+    return vector_norm(x if dtype is None else ops.convert(x, dtype.compute), order, dims or None, keepdim)
 
 
 def _differences(a: Value, b: Value) -> Value:

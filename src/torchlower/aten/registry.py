@@ -58,13 +58,18 @@ def rule(*operators: Any, widen: bool = False, when: Callable[[fx.Node], bool] |
     return register
 
 
+def _computable(x: Any) -> Value:
+    """Eager rounds a tensor to the result's type before it widens it, but takes a scalar as it is."""
+    dtype = result_dtype()
+    return ops.convert(ops.convert(x, dtype) if isinstance(x, Value) and x.rank else x, dtype.compute)
+
+
 def pointwise(*operators: Any) -> Callable[[F], F]:
     """A rule whose tensor arguments arrive in the type in which PyTorch computes the result."""
 
     def register(function: F) -> F:
         def promoted(*args: Any, **kwargs: Any) -> Value:
-            dtype = result_dtype().compute
-            converted = [ops.convert(a, dtype) if i == 0 or isinstance(a, Value) else a for i, a in enumerate(args)]
+            converted = [_computable(a) if i == 0 or isinstance(a, Value) else a for i, a in enumerate(args)]
             return ops.full(result_shape(), function(*converted, **kwargs), result_dtype())
 
         rule(*operators)(promoted)
@@ -90,8 +95,9 @@ def has_rule(node: fx.Node) -> bool:
 
 class Call(Protocol):
     node: fx.Node
-    value_of: Callable[[fx.Node], Any]
 
+    @property
+    def value_of(self) -> Callable[[fx.Node], Any]: ...
     def size(self, size: Any) -> Any: ...
     def dtype(self, index: int) -> DType: ...
     def shape(self, index: int) -> Shape: ...

@@ -1,0 +1,88 @@
+"""NaN, infinities, signed zeros, ties and the ends of the integers, against eager."""
+
+import pytest
+import torch
+
+from sweep import backends
+from sweep.comparison import difference
+from tests.special_values import differences, special_cases
+from torchlower.runtime.pipeline import capture, to_function
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+ELEMENTWISE = """
+    abs acos acosh angle asin asinh atan atan2 atanh ceil copysign cosh div.floor_rounding div.trunc_rounding exp2 expm1
+    floor fmax fmin frac frexp heaviside hypot log1p logaddexp logaddexp2 neg nextafter pow reciprocal round rsqrt
+    sigmoid sign sinh sqrt tanh trunc xlogy nn.functional.elu nn.functional.softplus
+"""
+ALONG_AXES = """
+    amax argmax argmin cummax cummin kthvalue logcumsumexp logsumexp median nanmedian sort topk unique softmax
+    log_softmax scatter_reduce.amax bucketize linalg.vector_norm nn.functional.max_pool2d
+    nn.functional.adaptive_max_pool2d nn.functional.multilabel_margin_loss nn.functional.nll_loss
+"""
+ON_INTEGERS = "abs bitwise_left_shift bitwise_right_shift floor_divide fmod gcd lcm mul pow remainder"
+
+
+@pytest.mark.parametrize("name", ELEMENTWISE.split())
+def test_elementwise_on_special_values(name):
+    assert differences(special_cases(name), signed_zeros=True) == []
+
+
+@pytest.mark.parametrize("name", ALONG_AXES.split())
+def test_ties_and_special_values_along_an_axis(name):
+    assert differences(special_cases(name)) == []
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.uint8], ids=str)
+@pytest.mark.parametrize("name", ON_INTEGERS.split())
+def test_the_ends_of_the_integers(name, dtype):
+    assert differences(special_cases(name, dtype)) == []
+
+
+OPERANDS = {
+    "b": torch.tensor([True, False, True]),
+    "u8": torch.tensor([200, 3, 1], dtype=torch.uint8),
+    "i8": torch.tensor([-100, 3, 1], dtype=torch.int8),
+    "i64": torch.tensor([2**40 + 1, -3, 1]),
+    "f16": torch.tensor([0.1, -300.0, 2048.0], dtype=torch.float16),
+    "f32": torch.tensor([0.1, -3.5, 2.0**24]),
+    "i64 0-d": torch.tensor(259),
+    "f64 0-d": torch.tensor(0.1, dtype=torch.float64),
+}
+NUMBERS = [True, -1, 300, 2**24 + 2, 0.1, 1e5]
+MIXED = {
+    "add": torch.add,
+    "rsub": lambda a, b: torch.rsub(a, b, alpha=2),
+    "mul": torch.mul,
+    "div": torch.div,
+    "floor_divide": torch.floor_divide,
+    "remainder": torch.remainder,
+    "pow": torch.pow,
+    "eq": torch.eq,
+    "lt": torch.lt,
+    "clamp": lambda a, b: torch.clamp(a, max=b),
+    "where": lambda a, b: torch.where(a > 2, a, b),
+}
+
+
+def _eager_accepts(function, *args):
+    try:
+        function(*args)
+    except (RuntimeError, TypeError):
+        return False
+    return True
+
+
+@pytest.mark.parametrize("name", MIXED)
+def test_mixed_types(name):
+    function, keys = MIXED[name], [(a, b) for a in list(OPERANDS)[:6] for b in [*OPERANDS, *NUMBERS] if a != b]
+    keys = [(a, b) for a, b in keys if _eager_accepts(function, OPERANDS[a], OPERANDS.get(b, b))]
+    if name == "pow":
+        keys.remove(("b", True))  # PyTorch traces this as int64, and eager gives bool
+
+    def program(operands):
+        return [function(operands[a], operands.get(b, b)) for a, b in keys]
+
+    ours = backends.load(to_function(capture(program, (OPERANDS,))), "interpreter")(OPERANDS)
+    found = {key: difference([a], [b], 1e-3) for key, a, b in zip(keys, ours, program(OPERANDS), strict=True)}
+    assert {key: reason for key, reason in found.items() if reason} == {}
