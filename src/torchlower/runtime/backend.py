@@ -57,9 +57,8 @@ def _compile_graph(options: Mapping[str, Any], is_forward: bool, module: fx.Grap
 class _AtAnySize:
     """Dynamo makes sizes dynamic unasked, so a graph that lowers only for some sizes is lowered again for others."""
 
-    _boxed_call = True
-
     def __init__(self, module: fx.GraphModule, compile: Callable[[Program], "_CompiledGraph"]) -> None:
+        self._boxed_call = True  # on the instance, where the wrappers around a backward graph look for it
         self._module, self._compile = module, compile
         self._by_size: dict[Any, _CompiledGraph] = {}
         self._general: _CompiledGraph | None = None
