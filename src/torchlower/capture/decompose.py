@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._decomp import decomposition_table
+from torch._decomp import core_aten_decompositions, decomposition_table
+from torch._export.utils import _get_decomp_for_cia
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
@@ -40,6 +41,16 @@ def builtin_decompositions(target: OpOverload) -> list[Decomposition]:
     return composite + ([decomposition_table[target]] if target in decomposition_table else [])
 
 
+def core_decompositions() -> dict[OpOverload, Decomposition]:
+    """PyTorch's table for its core operators, and the composite views, such as `flatten`, that it takes for granted."""
+    names = torch._C._dispatch_get_registrations_for_dispatch_key("CompositeImplicitAutograd")
+    paths = [[*name.removeprefix("aten::").split("."), "default"] for name in names if name.startswith("aten::")]
+    composites = [getattr(getattr(torch.ops.aten, path[0]), path[1]) for path in paths]
+    return {view: _get_decomp_for_cia(view) for view in composites if view.is_view} | dict(
+        core_aten_decompositions().items()
+    )
+
+
 def decompose(graph: fx.Graph, policy: Policy) -> fx.Graph:
     owners = [getattr(node.meta.get("val"), "fake_mode", None) for node in walk(graph)]
     taken = max((symbols_taken(owner.shape_env) for owner in owners if owner), default=0)
@@ -51,7 +62,7 @@ def composite_parts(node: fx.Node) -> set[Any]:
     if not (isinstance(node.target, OpOverload) and node.target._can_decompose()):
         return set()
     try:
-        expansion = _Decomposer(Policy(lambda _: True), None)._trace(node, node.target.decompose)
+        expansion = _Decomposer(Policy(lambda _: True), None, 0)._trace(node, node.target.decompose)
     except UnsupportedError:
         return set()
     return {part.target for part in expansion.nodes} if expansion else set()

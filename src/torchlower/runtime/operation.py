@@ -8,6 +8,9 @@ from torchlower.errors import LoweringError, needs_extra
 from torchlower.targets.text import Text
 from torchlower.torch_dialect.reading import parse
 
+# Later versions record that of the builtin dialect, and builds of MLIR older than IREE's then refuse the file.
+_UNIVERSAL_BYTECODE = 0
+
 
 class Operation:
     def __init__(self, text: Text, target: str) -> None:
@@ -53,6 +56,8 @@ class Operation:
         return bool(self._parsed("verifying a module").operation.verify())
 
     def write_bytecode(self, file: IO[bytes] | str, desired_version: int | None = None) -> None:
+        if desired_version is None and self._target != "stablehlo":
+            desired_version = _UNIVERSAL_BYTECODE
         buffer = io.BytesIO()
         self._parsed("writing bytecode").operation.write_bytecode(buffer, desired_version)
         if isinstance(file, str):

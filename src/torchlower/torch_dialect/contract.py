@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._decomp import core_aten_decompositions
 from torch._ops import OpOverload
 
 from torchlower.aten import registry
-from torchlower.capture.decompose import Policy
+from torchlower.capture.decompose import Policy, core_decompositions
 from torchlower.capture.graphs import walk
 from torchlower.capture.program import Program
 from torchlower.capture.recorder import outside_tracing
@@ -41,7 +40,7 @@ _ABOUT_NUMBERS = (aten.sym_size.int, aten.sym_numel.default, aten.item.default, 
 @functools.cache
 def default_table() -> Table:
     """PyTorch's decompositions to its core operators, with ours for attention."""
-    table = dict(core_aten_decompositions().items())
+    table = core_decompositions()
     table[aten._scaled_dot_product_flash_attention_for_cpu.default] = attention.flash_attention
     table[aten.scaled_dot_product_attention.default] = attention.attention
     return table

@@ -148,7 +148,7 @@ class Interpreter:
             return [self._call(aten.scalar_tensor.default, operands[0], dtype=self._type(operation.result)[1])]
         match name:
             case "vtensor.literal" | "tensor.literal":
-                tensor = self._reading.literals.tensor(operation.attributes["value"], *self._type(operation.result))
+                tensor = self._reading.literals.tensor(operation, *self._type(operation.result))
                 return [self._reading.examples.constant(self.graph, tensor)]
             case "prim.ListUnpack" | "prim.TupleUnpack":
                 return operands[0]

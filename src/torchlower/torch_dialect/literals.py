@@ -29,20 +29,21 @@ class Literals:
         text = self._module.operation.get_asm()
         return dict(_BLOB.findall(text, max(text.rfind("\n{-#\n"), 0)))
 
-    def tensor(self, attribute: Any, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        if attribute not in self._tensors:
-            elements = self._elements(attribute, ir_dtype(dtype))
+    def tensor(self, literal: Any, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        if literal.result not in self._tensors:
+            elements = self._elements(literal, ir_dtype(dtype))
             if elements.size not in (1, np.prod(shape)):
                 raise UnsupportedError(f"the constant holds {elements.size} elements, but its shape is {shape}")
             array = np.full(shape, elements[0]) if elements.size == 1 else elements.reshape(shape)
-            self._tensors[attribute] = to_tensor(array)
-        return self._tensors[attribute]
+            self._tensors[literal.result] = to_tensor(array)
+        return self._tensors[literal.result]
 
-    def _elements(self, attribute: Any, dtype: DType) -> np.ndarray:
+    def _elements(self, literal: Any, dtype: DType) -> np.ndarray:
         try:
-            return np.array(memoryview(attribute), dtype.numpy).reshape(-1)
+            return np.array(memoryview(literal.attributes["value"]), dtype.numpy).reshape(-1)
         except (TypeError, BufferError, ValueError):
-            kind, _, body = str(attribute).rpartition("> : tensor<")[0].partition("<")
+            printed = literal.get_asm(use_local_scope=True, assume_verified=True).partition("(")[2]
+        kind, _, body = printed.rpartition("> : tensor<")[0].partition("<")
         if kind == "dense_resource":
             if body not in self._resources:
                 raise UnsupportedError("the constant's values were left out when the module was printed")
