@@ -1,6 +1,7 @@
 """When a result agrees with eager's."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -43,15 +44,21 @@ def _eigenvectors(_: Case, outputs: Tensors) -> Tensors:
     return [values, (vectors * values[..., None, :]) @ vectors.mH, vectors.mH @ vectors]
 
 
-def _spectrum(values: torch.Tensor) -> torch.Tensor:
-    """Sorted along a slanted line, on which neither conjugates nor real numbers tie."""
-    return values.gather(-1, (values.real + 0.37 * values.imag).argsort(-1))
+def in_fixed_order(case: Case, outputs: Any) -> Any:
+    """Sorts a general matrix's eigenvalues along a slanted line, on which neither conjugates nor real numbers tie."""
+    if case.entry.name not in ("linalg.eig", "linalg.eigvals"):
+        return outputs
+    values = outputs if isinstance(outputs, torch.Tensor) else outputs[0]
+    order = (values.real + 0.37 * values.imag).argsort(-1)
+    if values is outputs:
+        return values.gather(-1, order)
+    return values.gather(-1, order), outputs[1].gather(-1, order[..., None, :].expand_as(outputs[1]))
 
 
 def _general_eigenvectors(case: Case, outputs: Tensors) -> Tensors:
-    values, vectors = outputs
+    values, vectors = in_fixed_order(case, outputs)
     residual = case.sample.input.to(vectors.dtype) @ vectors - vectors * values[..., None, :]
-    return [_spectrum(values), 1 + residual.abs(), torch.linalg.vector_norm(vectors, dim=-2)]
+    return [values, 1 + residual.abs(), torch.linalg.vector_norm(vectors, dim=-2)]
 
 
 # PyTorch leaves part of these results open: which of equal elements is named, or a vector's sign.
@@ -64,7 +71,7 @@ DETERMINED_PART: dict[str, Callable[[Case, Tensors], Tensors]] = {
     "linalg.svd": _singular_vectors,
     "linalg.eigh": _eigenvectors,
     "linalg.eig": _general_eigenvectors,
-    "linalg.eigvals": lambda _, outputs: [_spectrum(outputs[0])],
+    "linalg.eigvals": lambda case, outputs: [in_fixed_order(case, outputs[0])],
 }
 
 

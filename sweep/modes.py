@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 from sweep import backends
 from sweep.cases import Case, as_tensors
-from sweep.comparison import DETERMINED_PART, Tensors
+from sweep.comparison import DETERMINED_PART, Tensors, in_fixed_order
 from torchlower.capture.export import export
 from torchlower.capture.importers import import_export, import_graph
 from torchlower.errors import LoweringError
@@ -86,7 +86,10 @@ class Gradient:
 
     def _program(self, inputs: list[list[torch.Tensor]]) -> list[list[torch.Tensor]]:
         """The outputs are copied, or AOTAutograd would leave the gradient of a view to eager."""
-        results = [case.sample.output_process_fn_grad(case(x)) for case, x in zip(self.cases, inputs, strict=True)]
+        results = [
+            case.sample.output_process_fn_grad(in_fixed_order(case, case(x)))
+            for case, x in zip(self.cases, inputs, strict=True)
+        ]
         return [[y.clone() for y in pytree.tree_leaves(ys) if _is_differentiable(y)] for ys in results]
 
     def _observe(self, program: Callable[..., Any]) -> list[Tensors]:

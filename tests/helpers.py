@@ -10,6 +10,8 @@ import torchlower
 from torchlower import trees
 from torchlower.engines import TARGET_OF_ENGINE, get_engine
 from torchlower.ir import TensorType
+from torchlower.ir.interpreter import interpret
+from torchlower.runtime.pipeline import capture, to_function
 from torchlower.tensors import ir_dtype
 
 ENGINE_OF_TARGET = {target: engine for engine, target in TARGET_OF_ENGINE.items()} | {"torch": "iree"}
@@ -50,6 +52,12 @@ def text_runner(module, entry=None):
         return loaded[key](tensors)
 
     return run
+
+
+def interpreted(function, *args, dynamic_shapes=None, on=None):
+    """The flat results of a function of tensors, lowered for `args` and run by the interpreter on those or on `on`."""
+    graph = to_function(capture(function, args, dynamic_shapes=dynamic_shapes)).graph
+    return [torch.tensor(result.copy()) for result in interpret(graph, [arg.numpy() for arg in on or args])]
 
 
 def check_against_eager(model, args, *others, engine="xla", tolerance=1e-4, **options):

@@ -161,20 +161,22 @@ def _resize(x: Value, shape: Shape, mode: str, align_corners: bool, scales: Sequ
     for index, axis in _axes(x.shape, shape, scales, align_corners).items():
         if axis.size == axis.count and (skips_equal_sizes or not axis.scale):
             continue
+        taps = axis.taps(mode, is_small, dtype)
         if skips_equal_sizes and sizes.equal(axis.size, axis.count) is None:
-            taps = [_unless_equal_sizes(axis, *tap, i) for i, tap in enumerate(axis.taps(mode, is_small, dtype))]
-        else:
-            taps = axis.taps(mode, is_small, dtype)
+            taps = _copying_if(ops.eq(axis.size, axis.count), taps)
         x = (_sample_bytes if in_fixed_point else _sample)(x, index, taps)
     return x
 
 
-def _unless_equal_sizes(axis: _Axis, position: Value, weight: Value | None, number: int) -> Tap:
-    """The tap, or if the sizes turn out to be equal, its part in a plain copy."""
-    assert weight is not None
-    same = ops.eq(axis.size, axis.count)
-    is_first = ops.eq(ops.iota(weight.shape, 1) if weight.rank == 2 else number, 0)
-    return ops.where(same, ops.iota(position.shape, 0), position), ops.where(same, is_first, weight)
+def _copying_if(condition: Value, taps: list[Tap]) -> list[Tap]:
+    """The taps, or if the condition holds, taps that make a plain copy."""
+    chosen: list[Tap] = []
+    for number, (position, weight) in enumerate(taps):
+        assert weight is not None
+        is_first = ops.eq(ops.iota(weight.shape, 1) if weight.rank == 2 else number, 0)
+        own = ops.iota(position.shape, 0)
+        chosen.append((ops.where(condition, own, position), ops.where(condition, is_first, weight)))
+    return chosen
 
 
 def _register(name: str, mode: str) -> None:
@@ -193,8 +195,13 @@ def _register(name: str, mode: str) -> None:
     @rule(getattr(aten, f"{name}_backward"), widen=True)
     def resize_backward(grad: Value, _: Any, __: Any, *given: Any) -> Value:
         align_corners, scales = options(grad.rank, given)
-        for index, axis in _axes(result_shape(), grad.shape, scales, align_corners).items():
-            grad = _spread(grad, index, axis.size, axis.taps(mode, ops.constant(True), grad.dtype))
+        resized = grad.shape
+        for index, axis in _axes(result_shape(), resized, scales, align_corners).items():
+            taps = axis.taps(mode, ops.constant(True), grad.dtype)
+            if mode == "bicubic" and axis.scale:  # eager's gradient ignores the scales if no size changes
+                is_same = map(ops.eq, result_shape(), resized)
+                taps = _copying_if(functools.reduce(operator.and_, is_same), taps)
+            grad = _spread(grad, index, axis.size, taps)
         return grad
 
 

@@ -94,6 +94,7 @@ def _inline(graph: fx.Graph, module: fx.GraphModule, arguments: Sequence[Any], a
         elif node.target is torch.ops.higher_order.with_effects and node.args[1] is aten._linalg_check_errors.default:
             token, check, *operands = fx.map_arg(node.args, lookup)  # the order of the nodes does the token's job
             graph.call_function(check, tuple(operands), dict(node.kwargs)).meta["location"] = locate(node)
+            token.meta["val"] = None  # which is what AOTAutograd passes for it
             values[node] = (token, None)
         else:
             values[node] = copy_node(graph, node, lookup)
