@@ -113,6 +113,17 @@ def test_what_a_meta_model_lacks_is_named(meta_module, tmp_path):
         torchlower.load(meta_module, weights=tmp_path / "w.bin")
 
 
+def test_meta_models_that_are_exported_or_closed_over():
+    real, x = nn.Linear(3, 2), torch.randn(3)
+    empty = nn.Linear(3, 2, device="meta")
+    exported = torchlower.lower(torch.export.export(empty, (x.to("meta"),)), weights="external")
+    assert_matches(exported.compile(weights=real.state_dict())(x), real(x))
+    closure = torchlower.lower(lambda x: empty(x), x.to("meta"), weights="external")
+    by_shape = {tuple(tensor.shape): tensor for tensor in real.parameters()}
+    values = {slot.name: by_shape[slot.type.shape] for slot in closure.signature.arguments if slot.kind == "weight"}
+    assert_matches(closure.compile(weights=values)(x), real(x))
+
+
 def test_a_random_buffer_is_not_made_up():
     class Noisy(nn.Module):
         def __init__(self):

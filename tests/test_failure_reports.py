@@ -1,3 +1,4 @@
+import re
 import shlex
 import subprocess
 import tempfile
@@ -64,7 +65,7 @@ def reproduce(error):
     for part in (f"stage '{error.stage}'", problem.location.operator, problem.reason[:30]):
         assert part in result.stderr
     source = Path(words[1].rpartition(":")[0]).read_text()
-    return [line.split("torch.ops.")[1].split("(")[0] for line in source.splitlines() if "= torch.ops." in line]
+    return re.findall(r"= (?:without_writes\()?torch\.ops\.([\w.]+)", source)
 
 
 def test_the_printed_command_reproduces_the_error_in_another_process(temporary):
@@ -101,6 +102,18 @@ def test_a_targets_refusal_is_reproduced_on_that_target():
     assert [name for name in reproduce(error) if "assert" not in name and "sym_" not in name] == [
         "aten.nonzero.default"
     ]
+
+
+def test_an_operator_that_writes():
+    @torch.library.custom_op("reports::accumulate", mutates_args=("total",))
+    def accumulate(x: torch.Tensor, total: torch.Tensor) -> None:
+        total.add_(x)
+
+    def function(x):
+        accumulate(x, total := x.sin())
+        return total
+
+    assert reproduce(failure(torchlower.lower, function, torch.randn(3))) == ["reports.accumulate.default"]
 
 
 def test_a_failure_inside_a_branch_is_lifted_out():

@@ -131,7 +131,9 @@ def export(
     try:
         if hasattr(dynamic_shapes, "dynamic_shapes"):  # a ShapesCollection or AdditionalInputs
             dynamic_shapes = dynamic_shapes.dynamic_shapes(wrapper, tuple(args), dict(kwargs or {}))
-        args, kwargs = inputs_on_cpu(_distinct((tuple(args), dict(kwargs or {}))))
+        args, kwargs = _distinct((tuple(args), dict(kwargs or {})))
+        if list(wrapper.children()):  # weights that a function closes over cannot be reached, and stay on meta
+            args, kwargs = inputs_on_cpu((args, kwargs))
         with TRACING_LOCK, torch.random.fork_rng(devices=[]), weights_as_if_on_cpu(wrapper) as originals:
             program = torch.export.export(wrapper, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict)
             for table in (program.state_dict, program.constants):

@@ -32,12 +32,15 @@ def weights_as_if_on_cpu(model: nn.Module) -> Iterator[dict[int, torch.Tensor]]:
         for name, tensor in table.items()
         if isinstance(tensor, torch.Tensor) and tensor.is_meta
     ]
+    if not places:
+        yield {}
+        return
     fakes = {}
     with FakeTensorMode():
         for _, _, tensor in places:
             fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
             fakes[id(tensor)] = nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake
-    fakes |= _derived_buffers(model) if places else {}
+    fakes |= _derived_buffers(model)
     try:
         for table, name, tensor in places:
             table[name] = fakes[id(tensor)]

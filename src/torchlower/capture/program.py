@@ -108,10 +108,12 @@ def assemble(
     sizes: Sizes,
     weights: Weights = "inline",
     state: State = "arguments",
+    *,
+    is_functional: bool = False,
 ) -> Program:
     """Makes `traced` functional and orders its placeholders and outputs. `call` gives the trees and requirements."""
     _merge_tied(traced, sources)
-    functional, written = functionalize(traced)
+    functional, written = (traced, []) if is_functional else functionalize(traced)
     old = placeholders(functional)
     _refuse_shared_writes(sources, old, written)
 

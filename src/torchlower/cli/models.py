@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib.machinery
 import importlib.util
 import inspect
 import logging
@@ -39,9 +40,9 @@ class Case:
 
 def find(name: str, *, trust: bool = False, meta: bool = False) -> Case:
     file, _, attribute = name.rpartition(":")
-    if file.endswith(".py"):
+    if file.lower().endswith(".py"):
         return _from_python(_existing(file), attribute, meta)
-    if name.endswith(".py"):
+    if name.lower().endswith(".py"):
         raise click.UsageError(f"name the function that makes the model too, as in {name}:build")
     if name.lower().endswith(".pt2"):
         if meta:
@@ -80,11 +81,12 @@ def _from_python(path: Path, attribute: str, meta: bool) -> Case:
     # As `python file.py` and `python -m` would, so that the file can import its neighbours and its own package.
     sys.path[:0] = [folder for folder in (str(path.resolve().parent), os.getcwd()) if folder not in sys.path]
     name = path.stem if path.stem not in sys.modules and path.stem.isidentifier() else "torchlower_model_file"
-    spec = importlib.util.spec_from_file_location(name, path.resolve())
-    assert spec is not None and spec.loader is not None
+    loader = importlib.machinery.SourceFileLoader(name, str(path.resolve()))
+    spec = importlib.util.spec_from_file_location(name, loader.path, loader=loader)
+    assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     with _running(path), parameters_on_meta() if meta else contextlib.nullcontext():
-        spec.loader.exec_module(module)
+        loader.exec_module(module)
         if not hasattr(module, attribute):
             defined = [n for n, value in vars(module).items() if getattr(value, "__module__", None) == name]
             raise click.UsageError(f"{path} has no '{attribute}'; it defines {', '.join(defined) or 'no function'}")

@@ -8,6 +8,7 @@ from torch import fx
 
 from torchlower.capture.graphs import outputs, placeholders
 from torchlower.capture.locations import operator_name
+from torchlower.capture.mutating import is_users_writer, without_writes
 
 
 def evaluate(graph: fx.Graph, arguments: Sequence[Any]) -> dict[fx.Node, Any]:
@@ -18,8 +19,9 @@ def evaluate(graph: fx.Graph, arguments: Sequence[Any]) -> dict[fx.Node, Any]:
             values[node] = _as_function(held, node.name) if isinstance(held, fx.Graph) else held
         elif node.op == "call_function":
             args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            function = without_writes(node.target, node.target) if is_users_writer(node.target) else node.target
             with torch.no_grad():
-                values[node] = node.target(*args, **kwargs)
+                values[node] = function(*args, **kwargs)
             if operator_name(node.target).startswith(("aten.empty", "aten.new_empty")):
                 values[node].zero_()  # as the rules fill it, or whatever the memory held would count as a difference
     return values

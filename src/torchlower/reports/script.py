@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from torchlower.capture.graphs import outputs, placeholders, subgraph, walk
+from torchlower.capture.mutating import is_users_writer
 
 FUNCTION = "failing"
 
@@ -24,7 +25,10 @@ def script(graph: fx.Graph, heading: str) -> str:
     examples = [node.meta["val"] for node in placeholders(graph)]
     dynamic = list(map(_dynamic_axes, examples))
     lines = [*(f"# {line}".rstrip() for line in heading.splitlines()), "", "import math", "import operator", ""]
-    lines += ["import torch", "from torch.export import Dim", *_declarations(graph), "", ""]
+    lines += ["import torch", "from torch.export import Dim"]
+    if any(is_users_writer(node.target) for node in walk(graph)):
+        lines += ["from torchlower.capture.mutating import without_writes"]
+    lines += [*_declarations(graph), "", ""]
     lines += ["class Failing(torch.nn.Module):", "    def __init__(self):", "        super().__init__()"]
     lines += [f"        {names[node]} = {_example(node.meta['attribute'])}" for node in constants]
     lines += ["", *_function("forward", graph, names, "    ", ["self"]), "", "", f"def {FUNCTION}():", "    return {"]
@@ -50,7 +54,9 @@ def _function(name: str, graph: fx.Graph, names: dict[fx.Node, str], indent: str
             yield from _function(names[node], inner, names, indent + "    ", [])
         elif node.op == "call_function":
             given = [*map(text, node.args), *(f"{key}={text(item)}" for key, item in node.kwargs.items())]
-            yield f"{indent}    {names[node]} = {_literal(node.target)}({', '.join(given)})"
+            function = _literal(node.target)
+            function = f"without_writes({function}, {function})" if is_users_writer(node.target) else function
+            yield f"{indent}    {names[node]} = {function}({', '.join(given)})"
     results = "".join(f"{text(result)}, " for result in outputs(graph)).rstrip()
     # A loop's condition is the one subgraph that returns a bare tensor.
     is_condition = name.startswith("while_loop_cond")
@@ -106,6 +112,9 @@ def _declarations(graph: fx.Graph) -> Iterator[str]:
             continue
         declared.add(target)
         schema, value = str(target._schema), node.meta.get("val")
+        if is_users_writer(target):  # the graph's call also gives what it writes
+            returned = value[: len(target._schema.returns)]
+            value = returned[0] if len(returned) == 1 else returned or None
         results = f"[{', '.join(map(_result, value))}]" if isinstance(value, tuple | list) else _result(value)
         yield ""
         yield f"if not hasattr(torch.ops.{target.namespace}, {target._opname!r}):"

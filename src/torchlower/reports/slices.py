@@ -109,7 +109,8 @@ def extract(program: Program, nodes: Iterable[fx.Node], results: Sequence[fx.Nod
     graph.output(tuple(copies[node] for node in results))
     names = [copies[node].name for node in inputs]
     call = call_signature(dict.fromkeys(names, trees.LEAF), names, trees.sequence([trees.LEAF] * len(results)), ())
-    return Slice(assemble(graph, [Source("input", name) for name in names], call, program.sizes), inputs, results)
+    sources = [Source("input", name) for name in names]
+    return Slice(assemble(graph, sources, call, program.sizes, is_functional=True), inputs, results)
 
 
 def around(program: Program, node: fx.Node, nodes: Iterable[fx.Node] = ()) -> Slice:
