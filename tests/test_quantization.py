@@ -21,6 +21,9 @@ from tests.targets.tosa_harness import operators_in
 decomposed = torch.ops.quantized_decomposed
 ENGINES = {"tosa": "tosa", "stablehlo": "xla", "linalg": "iree"}
 every_target = pytest.mark.parametrize("target", ENGINES)
+with_slow_linalg = pytest.mark.parametrize(
+    "target", ["tosa", "stablehlo", pytest.param("linalg", marks=pytest.mark.slow)]
+)
 
 
 class Function(nn.Module):
@@ -112,7 +115,7 @@ def layers():
     return contractions, others
 
 
-@every_target
+@with_slow_linalg
 def test_each_layer_is_within_one_step(target):
     contractions, others = layers()
     model = Function(lambda a, b: [layer(a, b) for layer in contractions + others])
@@ -194,7 +197,7 @@ def test_dynamic_quantization(target):
     assert_integer_contractions(text, target, 1)
 
 
-@every_target
+@with_slow_linalg
 def test_unsigned_activations_and_asymmetric_channels(target):
     w, scales, zero_points = int8(6, 4, 3, 3), torch.rand(6) * 0.002 + 0.001, torch.randint(-20, 20, (6,))
 
@@ -210,7 +213,7 @@ def test_unsigned_activations_and_asymmetric_channels(target):
         assert_within_a_step(actual, expected)
 
 
-@every_target
+@with_slow_linalg
 def test_every_decomposed_operator(target):
     bounds = -128, 127, torch.int8
 

@@ -44,6 +44,7 @@ def test_sentinels_that_are_only_compared_need_not_fit():
     [
         lambda x: x + 2**31,
         lambda x: x & 0xFFFFFFFF,
+        lambda x: ops.scatter(x, [x], 2**40, "add") > 0,
         lambda x: ops.maximum(x, 2**40),
         lambda x: ops.where(x > 0, x, INT64_MIN),
         lambda x: ops.convert(ops.where(x > 0, x, 2**40), DType.F32),
@@ -72,6 +73,16 @@ def test_a_long_that_outgrows_32_bits_is_an_error(program):
     x = np.array([70000, 69999])
     with pytest.raises(ArgumentError, match="does not fit in the 32 bits"):
         run(graph_of(program, x), [x])
+
+
+def test_a_sentinel_may_lose_a_reduction_but_not_win_it():
+    def program(x):
+        return ops.reduce_min(ops.where(x > 0, x, INT64_MAX), 1)
+
+    x = np.array([[4, -1, 9], [0, 0, 7]])
+    assert_exact(program, x)
+    with pytest.raises(ArgumentError, match="does not fit"):
+        run(graph_of(program, x), [-x])
 
 
 def test_an_overflow_that_is_not_selected_is_harmless():

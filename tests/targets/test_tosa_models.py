@@ -92,4 +92,4 @@ def test_real_models(name, engine):
     text = str(module)
     assert "tosa_extensions = []" in text
     if name == "resnet18":
-        assert operators_in(text)["transpose"] <= 2
+        assert operators_in(text)["transpose"] == 1

@@ -24,35 +24,39 @@ def _fits(number: int) -> bool:
     return INT32_MIN <= number <= INT32_MAX
 
 
-def _check_wide_constants(graph: Graph) -> None:
-    """A wide constant is saturated. That is right for a bound or a sentinel, which is only moved and compared."""
+def _follow_wide_constants(graph: Graph) -> set[Node]:
+    """A wide constant is saturated. That is right for a bound or a sentinel, which is only moved and compared.
+
+    Refuses any other use. Gives the reductions that a sentinel is meant to lose, which is checked at run time.
+    """
     wide: dict[Value, set[int]] = {}
+    contests: set[Node] = set()
     for node in graph.nodes:
         for region in node.regions.values():
-            _check_wide_constants(region)
+            contests |= _follow_wide_constants(region)
         held = [wide.get(x, set()) for x in node.operands]
-        numbers = set().union(*held)
+        if node.op in ("gather", "scatter"):  # a wide index is out of range either way
+            held.pop()
+        numbers, combiner = set().union(*held), node.attrs.get("combiner", node.op)
         if node.op == "constant" and node.result.dtype is DType.I64:
             numbers = {int(n) for n in (node["value"].min(), node["value"].max()) if not _fits(int(n))}
-        elif node.op in ("max", "min"):
-            beaten = {n for n in numbers if (n > 0) == (node.op == "min")}
-            numbers -= set() if all(beaten & side for side in held) else beaten
-        elif node.op in COMPARISONS and not all(held):
+        elif not numbers or (node.op in COMPARISONS and not all(held)):
             continue
-        elif node.op in ("gather", "scatter"):  # a wide index is out of range either way
-            numbers = set().union(*held[:-1])
-        elif (
-            numbers
-            and node.op not in MOVEMENT
-            and node.op != "select"
-            and node.attrs.get("combiner") not in ("max", "min")
-        ):
+        elif combiner in ("max", "min") and node.op != "arg_reduce":
+            losers = {n for n in numbers if (n > 0) == (combiner == "min")}
+            if losers and node.op in ("reduce", "scatter"):
+                contests.add(node)
+            elif all(losers & side for side in held):
+                losers = set()
+            numbers -= losers
+        elif node.op not in MOVEMENT and combiner not in ("select", "gather", "set"):
             raise LoweringError([Problem(_too_wide(max(numbers, key=abs)), node.location)], "target")
-        if numbers and node.result.dtype is DType.I64:
+        if numbers:
             wide[node.result] = numbers
     for result in graph.results:
         if result in wide and result.node:
             raise LoweringError([Problem(_too_wide(max(wide[result], key=abs)), result.node.location)], "target")
+    return contests
 
 
 def _narrowed(type: TensorType) -> TensorType:
@@ -63,6 +67,7 @@ class _Narrowing:
     """An overflow is marked where it happens, and checked where it matters: `select` may yet discard it."""
 
     def __init__(self, graph: Graph) -> None:
+        self._contests = _follow_wide_constants(graph)
         self._ranges = Ranges(graph)
         self._overflowed: dict[Value, Value] = {}
         regions = [graph, *(region for node in graph.walk() for region in node.regions.values())]
@@ -71,6 +76,9 @@ class _Narrowing:
 
     def __call__(self, node: Node, operands: list[Value]) -> Replacement:
         results = self._narrow(node, operands)
+        if node in self._contests:
+            sentinel = INT32_MAX if node["combiner"] == "min" else INT32_MIN
+            ops.check(ops.reduce(ops.ne(results[0], sentinel), "and"), OVERFLOW)
         if node.op in POINTWISE and (marks := self._marks(node, operands, results[0])):
             self._overflowed[node.result] = functools.reduce(ops.bit_or, marks)
             if node.result in self._escaping:
@@ -129,7 +137,6 @@ def _argmax(x: Value, axis: int) -> Value:
 
 def narrow_longs(graph: Graph) -> Graph:
     """Sums need no check of ours: TOSA itself requires that they do not overflow."""
-    _check_wide_constants(graph)
     for at, argument in enumerate(graph.arguments):
         if argument.dtype is DType.U64:
             raise LoweringError(f"argument {at} is uint64, which TOSA does not have", "target")

@@ -182,7 +182,7 @@ def _summed(term: Term, total: Value, count: int) -> Sum | None:
 
 
 def _by_table(x: Value, grid: _Grid) -> Value | None:
-    sources: set[Value] = set()
+    sources: dict[Value, Value] = {}  # a dequantized value -> its integers
 
     def outcomes(y: Value, depth: int) -> np.ndarray | None:
         """What `y` is for each of the 256 values of the source."""
@@ -195,7 +195,7 @@ def _by_table(x: Value, grid: _Grid) -> Value | None:
             term = _as_term(y)
             if term is None or term.scale.ndim or term.integers.dtype is not DType.I8:
                 return None
-            sources.add(term.integers if is_composite(node, "dequantize") else views.setdefault(y, term.integers))
+            sources[y] = term.integers
             return (np.arange(-128, 128, dtype=np.float32) - term.zero) * np.float32(term.scale)
         operands = []
         for operand in node.operands:
@@ -205,11 +205,10 @@ def _by_table(x: Value, grid: _Grid) -> Value | None:
         with np.errstate(all="ignore"):
             return np.asarray(KERNELS[node.op](*operands, **node.attrs)).astype(y.dtype.numpy)
 
-    views: dict[Value, Value] = {}
     table = outcomes(x, _DEPTH)
-    if table is None or len(sources) != 1:
+    if table is None or len(set(sources.values())) != 1:
         return None
-    return operator("table", [sources.pop(), ops.constant(grid.of(table))], x.shape, DType.I8)
+    return operator("table", [sources.popitem()[1], ops.constant(grid.of(table))], x.shape, DType.I8)
 
 
 def use_integer_operators(graph: Graph) -> Graph:
