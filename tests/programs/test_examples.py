@@ -1,4 +1,6 @@
 import copy
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,6 +24,13 @@ def test_custom_operator(target, capsys):
 def test_sampling_loop(engine, capsys):
     sampling_loop.main(engine)
     assert len(capsys.readouterr().out.splitlines()) == 5
+
+
+@pytest.mark.parametrize("page", ["training", "programs", "extending"])
+def test_the_code_in_the_docs_runs(page):
+    blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs" / f"{page}.md").read_text(), re.S)
+    assert blocks
+    exec("\n".join(blocks), {"__name__": page})
 
 
 def small_gpt(layers, dropout=0.0):

@@ -47,7 +47,8 @@ class Accumulating(nn.Module):
 
 
 def test_an_unknown_operator_is_refused_by_name():
-    for model in (Accumulating(new_accumulate()), lambda x, cap=new_soft_cap(): cap(x)):
+    soft_cap = new_soft_cap()
+    for model in (Accumulating(new_accumulate()), lambda x: soft_cap(x)):
         with pytest.raises(torchlower.LoweringError, match=r"(?s)extending\.\w+.*test_extending.py:\d+"):
             torchlower.lower(model, torch.randn(3))
 

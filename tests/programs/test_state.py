@@ -20,10 +20,9 @@ class Cache(nn.Module):
         self.register_buffer("length", torch.tensor(0))
 
     def forward(self, row):
-        before = self.rows.sum(1)
         self.rows[:, self.length[None]] = row
         self.length += 1
-        return before, self.rows.sum(1)
+        return self.rows.sum(1)
 
 
 class Calling(nn.Module):
@@ -54,10 +53,18 @@ def test_a_cache_is_written_in_place_and_stays_the_users(engine, monkeypatch):
     compiled = check_against_eager(model, (row,), (row * 2,), engine=engine)
     address = model.rows.data_ptr()
     model.rows.zero_()
-    assert_matches(compiled(row), (torch.zeros(2, 4), row[:, 0]))
+    assert_matches(compiled(row), row[:, 0])
     assert model.rows.data_ptr() == address and all((2, ROWS, 4) in call for call in calls)
     del compiled
     assert_matches(copy.deepcopy(model).rows[:, 2], row[:, 0])
+
+
+@ENGINES
+def test_outputs_never_share_memory_with_state(engine):
+    model = Calling(Cache(), lambda cache, row: (cache.rows.clone(), cache(row), cache.rows.clone()))
+    reference, rows = copy.deepcopy(model), torch.randn(2, 2, 1, 4)
+    compiled = torchlower.compile(model, rows[0], engine=engine)
+    assert_matches([compiled(row) for row in rows], [reference(row) for row in rows])
 
 
 def test_a_position_out_of_range_writes_nothing():

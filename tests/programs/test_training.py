@@ -118,7 +118,7 @@ def test_changes_between_steps_take_effect():
     twins = Twins(Mixed(), sgd)
     twins.train(*batch())
     twins.train(*batch(3))
-    for model, optimizer in ((twins.model, twins.optimizer), (twins.eager, twins.eager_optimizer)):
+    for optimizer in (twins.optimizer, twins.eager_optimizer):
         optimizer.param_groups[0]["weight_decay"] = 0.1
     twins.train(*batch())
     for model in (twins.model, twins.eager):
@@ -204,6 +204,35 @@ def test_tensors_that_the_loss_closes_over_are_live_and_trainable():
     assert teacher.weight.grad is None and gain.grad is None
 
 
+def test_hooks_run_and_python_state_is_warned_about():
+    def loss_fn(model, x):
+        model.calls += 1
+        return model(x).sum()
+
+    model, finished = nn.Linear(4, 3), []
+    model.calls, optimizer, bias = 0, sgd(model), model.bias.detach().clone()
+    model.bias.register_hook(lambda grad: grad * 5)
+    optimizer.register_step_post_hook(lambda *_: finished.append(model.bias.detach().clone()))
+    step = torchlower.train_step(model, optimizer, loss_fn)
+    with pytest.warns(UserWarning, match="assigns to 'calls'"):
+        step(torch.randn(2, 4))
+    assert_matches(finished, [bias - 0.1 * 2 * 5])
+    optimizer.register_step_pre_hook(lambda *_: None)
+    with pytest.raises(torchlower.ArgumentError, match="before_update"):
+        step(torch.randn(2, 4))
+
+
+def test_a_loss_on_the_gradient_for_the_input():
+    def loss_fn(model, x):
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        return (slope - 1).square().mean()
+
+    twins = Twins(nn.Sequential(nn.Linear(4, 4), nn.Tanh()), sgd, loss_fn)
+    twins.train(torch.randn(5, 4, requires_grad=True))
+    with pytest.raises(torchlower.ArgumentError, match="no gradient would flow"):
+        twins.step(twins.model(torch.randn(5, 4)))
+
+
 def test_bf16_autocast():
     def loss_fn(model, x, y):
         with torch.autocast("cpu", torch.bfloat16):
@@ -255,6 +284,8 @@ def test_an_optimizer_of_the_users_own():
         (adamw, lambda model, x, y: model(x.t()).sum(), r"test_training.py:\d+"),
         (adamw, lambda model, x, y: model(x).sum() if y.sum() > 0 else 0, r"test_training.py:\d+"),
         (adamw, lambda m, x, y: checkpoint(lambda x: F.dropout(m(x)), x, use_reentrant=False).sum(), "checkpoint"),
+        (lambda model: optim.LBFGS(model.parameters()), squared_error, "closure"),
+        (sgd, lambda model, x, y: F.embedding(x.long().abs(), model[0].weight, sparse=True).sum(), "(?i)sparse"),
         (lambda model: Lion(model.parameters(), count_in_python=True), squared_error, "'count' as a Python int"),
     ],
 )

@@ -1,6 +1,5 @@
 """Compiles StableHLO text with XLA, and runs it on PyTorch's own memory."""
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -107,14 +106,22 @@ class Executable:
         self._bound: tuple[list[int], list[Shared | None]] = [], []  # the held tensors' addresses and buffers
 
     def __call__(self, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        with jax.enable_x64(True) if self._is_wide else contextlib.nullcontext():
-            device, shared = self._device, self._share(arguments[: self._held.count]) if self._held.count else []
-            buffers = [s.buffer if s else to_buffer(x, device) for s, x in zip(shared, arguments, strict=False)]
-            buffers = self._weights + buffers + [to_buffer(x, device) for x in arguments[len(shared) :]]
-            if self._held.updates:
-                return self._overwrite(arguments, shared, buffers)
-            results = self._loaded.execute_sharded(buffers).disassemble_into_single_device_arrays()
-            return [from_buffer(shards[0]) for shards in results]
+        if not self._is_wide:
+            return self._run(arguments)
+        with jax.enable_x64(True):
+            return self._run(arguments)
+
+    def _run(self, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        device, count, buffers = self._device, self._held.count, list(self._weights)
+        if count:
+            shared = self._share(arguments[:count])
+            buffers += [s.buffer if s else to_buffer(x, device) for s, x in zip(shared, arguments, strict=False)]
+        for argument in arguments[count:]:
+            buffers.append(to_buffer(argument, device))
+        if self._held.updates:
+            return self._overwrite(arguments, shared, buffers)
+        results = self._loaded.execute_sharded(buffers).disassemble_into_single_device_arrays()
+        return [from_buffer(shards[0]) for shards in results]
 
     def _share(self, tensors: Sequence[torch.Tensor]) -> list[Shared | None]:
         addresses, shared = self._bound

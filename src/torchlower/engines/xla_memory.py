@@ -13,6 +13,7 @@ import jax
 import numpy as np
 import torch
 from jaxlib import _jax
+from torch.utils.dlpack import to_dlpack
 
 from torchlower.tensors import ir_dtype, is_borrowed_parameter
 
@@ -23,11 +24,11 @@ _DLPACK_CPU = 1
 def to_buffer(tensor: torch.Tensor, device: Any) -> Any:
     if tensor.data_ptr() % _ALIGNMENT:
         tensor = tensor.detach().clone()
-    return _jax.dlpack_managed_tensor_to_buffer(torch.utils.dlpack.to_dlpack(tensor), device, None, None, _DLPACK_CPU)
+    return _jax.dlpack_managed_tensor_to_buffer(to_dlpack(tensor), device, None, None, _DLPACK_CPU)
 
 
 def from_buffer(buffer: Any) -> torch.Tensor:
-    return torch.utils.dlpack.from_dlpack(_jax.buffer_to_dlpack_managed_tensor(buffer))
+    return torch._C._from_dlpack(_jax.buffer_to_dlpack_managed_tensor(buffer))
 
 
 class Shared:

@@ -91,11 +91,14 @@ class CompiledFunction:
         given = [*self._held.tensors, *inputs]
         with Uninterrupted():
             results = self._launch(executable, tensors)
-            targets = [given[position] for position in self._written]
-            for target, position in zip(targets, self._written.values(), strict=True):
-                if results[position] is not target:
-                    target.detach().copy_(results[position])
-            torch.autograd.graph.increment_version(targets)
+            overwritten = []
+            for position, result in self._written.items():
+                if results[result] is given[position]:
+                    overwritten.append(given[position])
+                else:
+                    given[position].detach().copy_(results[result])
+            if overwritten:  # so that autograd notices, as it does after an in-place operator
+                torch.autograd.graph.increment_version(overwritten)
         return results
 
     def _executable_for(self, tensors: Sequence[torch.Tensor]) -> Executable:

@@ -36,7 +36,11 @@ class HeldTensors:
     def arguments(self) -> list[torch.Tensor]:
         """The tensors as engines take them. They are checked again only when one has moved or changed its type."""
         tensors = self.tensors
-        look = [list(map(read, tensors)) for read in (torch.Tensor.data_ptr, torch.Tensor.is_contiguous, _type_of)]
+        look = [
+            *map(torch.Tensor.data_ptr, tensors),
+            *map(torch.Tensor.is_contiguous, tensors),
+            *map(_type_of, tensors),
+        ]
         if look != self._checked[0]:
             self._checked = look, self._irregular(), self._spans() if self._written else []
         arguments = list(tensors)
@@ -73,9 +77,9 @@ class HeldTensors:
         self._refuse_overlaps(spans)
 
     def _refuse_overlaps(self, spans: Sequence[Span]) -> None:
-        for at, (_, end, position) in enumerate(spans):
-            for start, _, other in spans[at + 1 : bisect.bisect_left(spans, (end,))]:
-                if start < end and (position in self._written or other in self._written):
+        for at, (_, end, position) in enumerate(spans[:-1]):
+            for _, _, other in spans[at + 1 : bisect.bisect_left(spans, (end,))]:
+                if position in self._written or other in self._written:
                     first, second = (self._slots[i].name for i in (position, other))
                     raise ArgumentError(f"'{first}' and '{second}' share memory, and the program writes one; clone it")
 
@@ -84,9 +88,13 @@ def _spans(values: Sequence[Any], first: int) -> list[Span]:
     spans = []
     for position, x in enumerate(values, first):
         if isinstance(x, torch.Tensor) and x.numel():
-            elements = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-            spans.append((x.data_ptr(), x.data_ptr() + elements * x.element_size(), position))
+            start = x.data_ptr()
+            spans.append((start, start + (x.nbytes if x.is_contiguous() else _strided_bytes(x)), position))
     return sorted(spans)
+
+
+def _strided_bytes(x: torch.Tensor) -> int:
+    return int(x.element_size() * (1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))))
 
 
 def _merged(spans: Sequence[Span]) -> list[Span]:

@@ -1,5 +1,7 @@
 """Which results replace which arguments, and what an engine needs in order to write them in place."""
 
+from collections.abc import Mapping, Sequence
+
 from torchlower.engines import Held
 from torchlower.ir import Graph, Node, Value, ops
 from torchlower.ir.builder import building
@@ -31,13 +33,29 @@ def _window_writes(argument: Value, result: Value) -> list[Node]:
 
 
 def windowed_updates(graph: Graph, signature: Signature) -> Held:
-    """Only the state of which a call replaces a few windows, as of a KV cache, and only if the call cannot fail.
+    """The state that IREE can safely write in place: a call replaces windows of it, and reads only the new value.
 
-    IREE writes such state in place. It has no way to undo that when an assertion fails later on.
+    IREE does not order such a write after other uses of the old value, and cannot undo it when an assertion fails.
     """
-    held, can_fail = held_arguments(signature), any(node.op == "assert" for node in graph.walk())
-    pairs = [] if can_fail else held.updates.items()
-    return Held(held.count, {a: r for a, r in pairs if _window_writes(graph.arguments[a], graph.results[r])})
+    held = held_arguments(signature)
+    if not held.updates or any(node.op == "assert" for node in graph.walk()):
+        return Held(held.count)
+    users = graph.users()
+
+    def is_safe(argument: int, result: int) -> bool:
+        writes = _window_writes(graph.arguments[argument], graph.results[result])
+        return bool(writes) and all(_only_feeds(write.operands[0], write, users) for write in writes)
+
+    return Held(held.count, {a: r for a, r in held.updates.items() if is_safe(a, r)})
+
+
+def _only_feeds(old: Value, write: Node, users: Mapping[Value, Sequence[Node | None]]) -> bool:
+    """Whether the only other use of the old value is to choose between the old window and the new one."""
+    choice = write.operands[1].produced_by("select")
+    return all(
+        user is write or (choice and user and user.op == "dynamic_slice" and users[user.result] == [choice])
+        for user in users[old]
+    )
 
 
 def fence_window_writes(graph: Graph, signature: Signature) -> Graph:

@@ -26,14 +26,14 @@ def standing_in(
     def keep_assignments() -> None:
         replaced = []
         for prefix, table, old in saved:
-            for key, value in old.items():
-                new = table.get(key)
-                if isinstance(value, torch.Tensor) and new is not stand_in(value):
-                    replaced.append((f"'{prefix}{key}'", stand_in(value), new))
-                elif isinstance(value, int | float) and new is not value and not key.startswith("_"):
+            for key in {**old, **table}:
+                value, new = old.get(key), table.get(key)
+                if isinstance(value, torch.Tensor):
+                    replaced += [] if new is stand_in(value) else [(f"'{prefix}{key}'", stand_in(value), new)]
+                elif isinstance(new, torch.Tensor) or (isinstance(new, int | float) and new != value):
                     warnings.warn(
-                        f"the step assigns to '{prefix}{key}', a Python number, which a compiled step cannot do; "
-                        f"it stays {value!r}. Make it a buffer",
+                        f"the step assigns to '{prefix}{key}', but a compiled step can only write to tensors that "
+                        f"exist before it, so it stays {value!r}. If it must last, make it a buffer",
                         stacklevel=2,
                     )
         overwrite(replaced)

@@ -89,7 +89,7 @@ def _fake(name: str, tensor: torch.Tensor, is_held: bool) -> torch.Tensor:
     fake = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     if isinstance(tensor, torch.nn.Parameter) and is_held:
         return torch.nn.Parameter(fake, tensor.requires_grad)
-    return fake.requires_grad_(is_held and tensor.requires_grad and tensor.is_leaf)
+    return fake.requires_grad_(tensor.requires_grad and tensor.is_leaf)
 
 
 def _lift_outside_tensors(graph: fx.Graph, sources: Sequence[Source], mode: FakeTensorMode) -> list[Source]:
@@ -169,7 +169,7 @@ class _Step:
             raise UnsupportedError(f"loss_fn must return one number in a tensor, or (loss, extras), but gave {given}")
         if not loss.requires_grad:
             raise UnsupportedError("the loss does not depend on any parameter that requires a gradient")
-        nodes = _autograd_nodes(loss)
+        nodes = autograd_nodes(loss)
         leaves = [node.variable for node in nodes if hasattr(node, "variable")]
         if all(isinstance(leaf, FakeTensor) for leaf in leaves):
             loss.backward()
@@ -192,8 +192,9 @@ class _Step:
             torch.nn.utils.clip_grad_norm_(parameters, self.recipe.max_grad_norm, foreach=False)
 
 
-def _autograd_nodes(loss: torch.Tensor) -> list[Any]:
-    nodes = [torch.autograd.graph.get_gradient_edge(loss).node]
+def autograd_nodes(tensor: torch.Tensor) -> list[Any]:
+    """All that a backward pass from the tensor would run. A node that has a `variable` stands for that leaf."""
+    nodes = [torch.autograd.graph.get_gradient_edge(tensor).node]
     seen = {None, *nodes}
     for node in nodes:
         for earlier, _ in node.next_functions:

@@ -27,7 +27,7 @@ class Snapshot:
         self._attributes: tuple[list[Any], list[str]] = [], []
         for prefix, table in tables(model):
             for key, value in table.items():
-                if isinstance(value, torch.Tensor) or (isinstance(value, _SETTINGS) and not key.startswith("_")):
+                if isinstance(value, (torch.Tensor, *_SETTINGS)):
                     self._note(prefix + key, value)
                     self._attributes[0].append(table)
                     self._attributes[1].append(key)

@@ -13,7 +13,7 @@ import torch
 from torchlower import trees
 from torchlower.capture.export import ambient_autocast
 from torchlower.capture.training.hyperparameters import Guard, map_options
-from torchlower.capture.training.trace import Recipe, TracedStep, trace_step
+from torchlower.capture.training.trace import Recipe, TracedStep, autograd_nodes, trace_step
 from torchlower.engines.interrupts import Uninterrupted
 from torchlower.errors import ArgumentError
 from torchlower.options import TargetOptions
@@ -83,7 +83,7 @@ class TrainStep:
         self._lock = threading.RLock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        optimizer, batch = self._recipe.optimizer, self._flatten(args, kwargs)
+        optimizer, batch = self._recipe.optimizer, self._checked_batch(args, kwargs)
         with self._lock:
             snapshot = self._current_snapshot()
             variant = self._variant_for(snapshot, batch)
@@ -107,10 +107,13 @@ class TrainStep:
         request = Request.to_lower(target, keep, self._request.decompositions, TargetOptions(assertions))
         with self._lock:
             numbers = {name: _scalar(x, _number_dtype(request.target)) for name, x in self._read_options()[0].items()}
-            program = self._trace(self._current_snapshot(), numbers, self._flatten(args, kwargs)).program
+            snapshot = Snapshot(self._recipe.model, self._recipe.optimizer)  # with first states of the module's own
+            program = self._trace(snapshot, numbers, self._checked_batch(args, kwargs)).program
         return request.module({"main": program})
 
-    def _flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Batch:
+    def _checked_batch(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Batch:
+        if self._recipe.optimizer._optimizer_step_pre_hooks:
+            raise ArgumentError("the optimizer has a pre-step hook, which would see no gradients; use before_update")
         positional = self._positional[: len(args)] + [f"batch[{i}]" for i in range(len(self._positional), len(args))]
         if twice := kwargs.keys() & positional:
             raise ArgumentError(f"argument '{twice.pop()}' is given twice")
@@ -118,11 +121,12 @@ class TrainStep:
         inputs = {name: trees.flatten(x, leaves) for name, x in (*zip(positional, args, strict=True), *kwargs.items())}
         for name, tree in inputs.items():
             _refuse_arrays(name, tree)
+        for leaf in leaves:
+            if leaf.requires_grad:
+                _refuse_lost_gradient(leaf, self._recipe.optimizer)
         return inputs, positional, leaves
 
     def _current_snapshot(self) -> Snapshot:
-        if self._recipe.optimizer._optimizer_step_pre_hooks:
-            raise ArgumentError("the optimizer has a pre-step hook, which would see no gradients; use before_update")
         if self._snapshot is None or not self._snapshot.is_current():
             self._snapshot = Snapshot(self._recipe.model, self._recipe.optimizer)
         return self._snapshot
@@ -141,7 +145,13 @@ class TrainStep:
                 self._number_tensors[name] = _scalar(number, self._number_dtype)
             self._number_tensors[name].fill_(number)
             self._numbers[name] = number
-        key = ([(x.shape, x.dtype) for x in batch[2]], list(batch[0].items()), batch[1], ambient_autocast(), options)
+        key = (
+            [(x.shape, x.dtype, x.requires_grad) for x in batch[2]],
+            list(batch[0].items()),
+            batch[1],
+            ambient_autocast(),
+            options,
+        )
         for variant in self._variants:
             fits = variant.key == key and (variant.snapshot is snapshot or variant.layout == snapshot.layout)
             if fits and all(guard.holds(numbers) for guard in variant.guards):
@@ -195,6 +205,15 @@ def _scalar(number: float, dtype: torch.dtype) -> torch.Tensor:
 def _positional_names(loss_fn: Callable[..., Any]) -> list[str]:
     parameters = list(inspect.signature(loss_fn).parameters.values())[1:]
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def _refuse_lost_gradient(tensor: torch.Tensor, optimizer: torch.optim.Optimizer) -> None:
+    trained = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    if any(id(getattr(node, "variable", None)) in trained for node in autograd_nodes(tensor)):
+        raise ArgumentError(
+            "the batch holds a tensor that comes from the optimizer's parameters, and no gradient would flow back "
+            "through it; compute it inside loss_fn, or detach it"
+        )
 
 
 def _refuse_arrays(name: str, tree: trees.Tree) -> None:
