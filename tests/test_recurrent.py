@@ -8,6 +8,8 @@ from torch.export import Dim
 import torchlower
 from tests.helpers import assert_matches, check_against_eager
 
+pytestmark = pytest.mark.filterwarnings("ignore:The tensor attributes", "ignore:LSTM with projections")
+
 LAYERS = {
     "tanh": lambda: nn.RNN(3, 4, 2, bidirectional=True),
     "relu": lambda: nn.RNN(3, 4, nonlinearity="relu", bias=False, batch_first=True),
@@ -25,6 +27,18 @@ def test_a_layer_takes_any_length_and_batch(name):
 
 def test_a_layer_takes_an_initial_state_and_no_batch():
     check_against_eager(nn.LSTM(3, 4), (torch.randn(5, 3), (torch.randn(1, 4), torch.randn(1, 4))))
+
+
+def test_a_program_that_differentiates_a_layer_itself_is_refused():
+    def gradient(x, hidden, *weights):
+        with torch.enable_grad():
+            x = x.clone().requires_grad_()
+            output, _ = torch.gru(x, hidden, weights, False, 1, 0.0, False, False, False)
+            return torch.autograd.grad(output.sum(), x)[0].detach()
+
+    args = [torch.randn(shape) for shape in [(3, 2, 3), (1, 2, 4), (12, 3), (12, 4)]]
+    with pytest.raises(torchlower.LoweringError, match="recurrent layer's gradient"):
+        torchlower.lower(gradient, tuple(args))
 
 
 def test_the_module_does_not_grow_with_the_length():

@@ -181,7 +181,7 @@ def _copying_if(condition: Value, taps: list[Tap]) -> list[Tap]:
 
 def _register(name: str, mode: str) -> None:
     def options(rank: int, given: Sequence[Any]) -> tuple[bool, tuple[float | None, ...]]:
-        align_corners, *scales = (False, *given) if "nearest" in mode else given
+        align_corners, scales = (False, given) if "nearest" in mode else (given[0], given[1:])
         if len(scales) == 1 and not isinstance(scales[0], float):  # the `vec` overloads take a list
             scales = scales[0] or [None] * (rank - 2)
         return align_corners, tuple(scales)

@@ -4,7 +4,7 @@ Export keeps such a layer as one node, but finds its results' shapes by running 
 fixes the sequence's length.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,19 +18,15 @@ _LAYERS = {
 
 
 class _Results(torch.autograd.Function):
-    """Tensors of the layer's result types. A program that differentiates them gets the layer's steps after all."""
+    """Tensors of the layer's result types, which must not pass for constants if the program differentiates them."""
 
     @staticmethod
-    def forward(context: Any, layer: Callable[[], Any], shapes: Any, *tensors: torch.Tensor) -> Any:
-        context.layer, context.tensors = layer, tensors
+    def forward(_: Any, shapes: Any, *tensors: torch.Tensor) -> Any:
         return tuple(tensors[0].new_empty(shape) for shape in shapes)
 
     @staticmethod
-    def backward(context: Any, *grads: torch.Tensor) -> Any:
-        wanted = [tensor for tensor in context.tensors if tensor.requires_grad]
-        with torch.enable_grad():
-            found = iter(torch.autograd.grad(context.layer(), wanted, grads))
-        return None, None, *(next(found) if tensor.requires_grad else None for tensor in context.tensors)
+    def backward(_: Any, *grads: torch.Tensor) -> Any:
+        raise RuntimeError("export cannot trace a recurrent layer's gradient; use train_step or torch.compile")
 
 
 def _record(layer: Any, args: Sequence[Any]) -> tuple[torch.Tensor, ...]:
@@ -39,7 +35,7 @@ def _record(layer: Any, args: Sequence[Any]) -> tuple[torch.Tensor, ...]:
     with proxy_tensor.disable_proxy_modes_tracing():
         length, batch = (x.shape[1], x.shape[0]) if batch_first else x.shape[:2]
         shapes = [(length, batch, state[0].shape[2] * (1 + bidirectional)), *(part.shape for part in state)]
-        output, *final = _Results.apply(lambda: layer(*args), shapes, *pytree.tree_leaves(args[:3]))
+        output, *final = _Results.apply(shapes, *pytree.tree_leaves(args[:3]))
         results = (output.transpose(0, 1) if batch_first else output, *final)
     operands = pytree.tree_map_only(torch.Tensor, tracer.unwrap_proxy, tuple(args))
     proxy = tracer.create_proxy("call_function", layer, operands, {})

@@ -36,7 +36,7 @@ class Fit:
         doubled = (x - (self.low + self.high) / 2) * (4 / (self.high - self.low))
         later, current = rest[-1], doubled * rest[-1] + rest[-2]
         for coefficient in reversed(rest[:-2]):  # Clenshaw's recurrence
-            later, current = current, doubled * current - later + coefficient  # type: ignore[assignment]
+            later, current = current, doubled * current - later + coefficient
         return doubled * 0.5 * current - later + first / 2
 
 
