@@ -38,7 +38,7 @@ def pool(name: str, x: Value, kernel: Ints, strides: Ints, padding: Pairs, offse
 def window(node: Node, x: Value) -> Value:
     """Every combiner can take the axes one at a time."""
     combiner = node["combiner"]
-    axes: list[Any] = list(zip(node["window"], node["strides"], node["dilations"], node["padding"], strict=True))
+    axes = list(zip(node["window"], node["strides"], node["dilations"], node["padding"], strict=True))
     pending = [axis for axis, (size, stride, _, pair) in enumerate(axes) if (size, stride, pair) != (1, 1, (0, 0))]
 
     def fits_max_pool(axis: int) -> bool:
@@ -52,8 +52,9 @@ def window(node: Node, x: Value) -> Value:
             continue
         last = pending.pop(0) if pending[:1] == [axis + 1] and fits_max_pool(axis + 1) else axis
         image = around(x, axis, last) if last > axis else ops.unsqueeze(around(x, axis), 2)
-        rows, columns = axes[axis], axes[last] if last > axis else (1, 1, 1, (0, 0))
-        kernel, strides, padding = ((rows[at], columns[at]) for at in (0, 1, 3))
+        height, row_stride, _, row_padding = axes[axis]
+        width, column_stride, _, column_padding = axes[last] if last > axis else (1, 1, 1, (0, 0))
+        kernel, strides, padding = (height, width), (row_stride, column_stride), (row_padding, column_padding)
         shape = (*node.result.shape[: last + 1], *x.shape[last + 1 :])
         x = ops.reshape(pool("max_pool2d", image, kernel, strides, padding), shape)
     return x
