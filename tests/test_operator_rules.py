@@ -107,7 +107,8 @@ def test_float8_converts_and_multiplies():
 
 def test_grouped_products():
     def products(rows, matrices, ends):
-        return torch._grouped_mm(rows, matrices, ends), torch._grouped_mm(rows.T, rows, ends)
+        pairs = [(rows, matrices), (matrices, rows.T), (rows.T, rows)]
+        return [torch._grouped_mm(a, b, ends) for a, b in pairs]
 
     args = torch.randn(16, 8).bfloat16(), torch.randn(3, 8, 8).bfloat16(), torch.tensor([8, 8, 16], dtype=torch.int32)
     assert_matches(lowered(products, args)(*args), products(*args), 1e-2)

@@ -24,6 +24,8 @@ def _lexicographic_order(rows: Value) -> Value:
 
 def _distinct(x: Value, dim: int | None, consecutive: bool) -> list[Value]:
     """The distinct slices along `dim`, which of them each slice is, and how often each occurs."""
+    if dim == -1:
+        raise UnsupportedError("PyTorch traces a wrong shape for dim=-1; pass dim=x.ndim - 1")
     items = ops.flatten(x) if dim is None else ops.move_axis(x, dim, 0) if x.rank else x[None]
     count = items.shape[0]
     rows = ops.reshape(items, (count, sizes.product(items.shape[1:])))

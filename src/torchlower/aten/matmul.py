@@ -46,11 +46,10 @@ def scaled_mm(a: Value, b: Value, a_scale: Value, b_scale: Value, bias: Value | 
     """A scale is one number, or one for each row of `a` or column of `b`."""
     if a_scale.shape[1:] not in ((), (1,)) or b_scale.shape[:-1] not in ((), (1,)):
         raise UnsupportedError("scales for blocks of a matrix are not supported")
+    if options[0] is not None:
+        raise UnsupportedError("scale_result is not supported; scale the product itself")
     product = (ops.convert(a, DType.F32) @ ops.convert(b, DType.F32)) * a_scale * b_scale
-    product = product if bias is None else product + bias
-    if options[0] is not None and result_dtype().bits == 8:
-        product = product / options[0]
-    return ops.convert(product, result_dtype())
+    return ops.convert(product if bias is None else product + bias, result_dtype())
 
 
 @rule(aten._grouped_mm.default)
