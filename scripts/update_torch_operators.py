@@ -1,9 +1,10 @@
 """Regenerates src/torchlower/torch_dialect/operators.txt. Run it when PyTorch, torch-mlir or IREE changes version.
 
-An operator is listed if a call with the operands and results of PyTorch's schema verifies in both torch-mlir's and
+An operator is listed if a call with the operands and results of PyTorch's schema is accepted by both torch-mlir's and
 IREE's build of the dialect.
 """
 
+import re
 from importlib import metadata
 from pathlib import Path
 
@@ -18,6 +19,8 @@ LIST = Path(vocabulary.__file__).with_name("operators.txt")
 
 # Verifiers check ranks and sizes against each other where they are known, so they are left open.
 TENSOR = "!torch.vtensor<*,f32>"
+# The probe's element type does not suit every operator, which says nothing about its operands and results.
+ABOUT_ELEMENTS = re.compile(r"' op .*(dtype|element type)")
 
 
 def probe_type(schema_type: str) -> str:
@@ -35,11 +38,11 @@ def probe(name: str, schema: torch.FunctionSchema) -> str:
     return f"func.func @probe({arguments}) {{\n{call}\nreturn\n}}"
 
 
-def verifies(ir, context, text: str) -> bool:
+def accepts(ir, context, text: str) -> bool:
     try:
         ir.Module.parse(text, context)
-    except ir.MLIRError:
-        return False
+    except ir.MLIRError as error:
+        return bool(ABOUT_ELEMENTS.search(error.error_diagnostics[0].message))
     return True
 
 
@@ -54,7 +57,7 @@ def registered() -> list[str]:
     for schema in torch._C._jit_get_all_schemas():
         name = ".".join(filter(None, [schema.name.replace("::", "."), schema.overload_name]))
         candidate = f"torch.{name}" in known and not schema.is_mutable
-        if candidate and all(verifies(*build, probe(name, schema)) for build in builds):
+        if candidate and all(accepts(*build, probe(name, schema)) for build in builds):
             found.append(name)
     return sorted(set(found))
 

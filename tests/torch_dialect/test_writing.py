@@ -50,6 +50,22 @@ def test_unregistered_operator_is_torch_operator(target):
     in_torch_mlir(module)
 
 
+def test_quantization_stays_visible():
+    importlib.import_module("torch.ao.quantization.fx._decomposed")
+    operators, limits = torch.ops.quantized_decomposed, (-128, 127, torch.int8)
+
+    def rounded(x, scales):
+        x = operators.dequantize_per_tensor(operators.quantize_per_tensor(x, 0.1, 3, *limits), 0.1, 3, *limits)
+        channels = (scales, torch.zeros(2, dtype=torch.int64), 0, *limits)
+        return operators.dequantize_per_channel(operators.quantize_per_channel(x, *channels), *channels)
+
+    inputs = torch.randn(2, 5), torch.tensor([0.031, 0.27])
+    module = torchlower.lower(rounded, inputs, target="torch")
+    assert len(re.findall(r"= torch\.quantized_decomposed\.", str(module))) == 4
+    in_torch_mlir(module)
+    assert_matches(module.compile()(*inputs), rounded(*inputs))
+
+
 class Counter(torch.nn.Module):
     def __init__(self):
         super().__init__()

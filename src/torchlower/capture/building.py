@@ -1,5 +1,6 @@
 """Builds a plain graph call by call, for a program that arrives as a list of operators and not as Python."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, is_concrete_int, statically_known_true
 
-from torchlower.capture.graphs import constant_node
+from torchlower.capture.graphs import aten, constant_node
 from torchlower.errors import Location
 
 
@@ -28,6 +29,21 @@ def is_surely_contiguous(tensor: torch.Tensor) -> bool:
             return False
         expected = expected * size
     return True
+
+
+def _contiguous_view(tensor: torch.Tensor, shape: Sequence[Any]) -> torch.Tensor:
+    """PyTorch's own `view` guards on how the dimensions split, which holds for the example sizes and few others."""
+    is_open = [isinstance(size, int) and size == -1 for size in shape]
+    others = math.prod(size for size, unknown in zip(shape, is_open, strict=True) if not unknown)
+    if any(is_open):
+        torch._check(tensor.numel() % others == 0)
+    else:
+        torch._check(tensor.numel() == others)
+    shape = [tensor.numel() // others if unknown else size for size, unknown in zip(shape, is_open, strict=True)]
+    return tensor.as_strided(shape, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+
+
+_EXAMPLE_MAKERS = dict.fromkeys((aten.view.default, aten._unsafe_view.default), _contiguous_view)
 
 
 class Examples:
@@ -66,9 +82,11 @@ class Examples:
     def call(
         self, graph: fx.Graph, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], location: Location
     ) -> Any:
-        """The call's node, or its value if that is a number which is known now."""
+        """The call's node, or its value if that is a number which is known now. Only contiguous tensors are viewed."""
         with self._mode, enable_python_dispatcher(), torch.no_grad():
-            value = target(*map(_plain, example(tuple(args))), **{k: _plain(example(v)) for k, v in kwargs.items()})
+            value = _EXAMPLE_MAKERS.get(target, target)(
+                *map(_plain, example(tuple(args))), **{k: _plain(example(v)) for k, v in kwargs.items()}
+            )
         if isinstance(value, bool | int | float):
             return value
         if isinstance(value, torch.SymInt) and is_concrete_int(value):

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import sympy
 import torch
 from torch import fx
@@ -99,14 +100,16 @@ class _FunctionWriter(OperationWriter):
 
     def _bind_arguments(self, program: Program, arguments: Sequence[SSA]) -> None:
         pairs = list(zip(program.signature.arguments, arguments, strict=True))
+        places: list[tuple[Size, SSA, int | None]]
         places = [(size, value, axis) for slot, value in pairs for axis, size in enumerate(slot.type.shape)]
         places += [(slot.size, value, None) for slot, value in pairs if slot.size is not None]
         steps = sizes.solve_symbols([size for size, _, _ in places])
         for found, position, scale, offset in steps:
             self.symbol_readers[found] = functools.partial(self._read_size, *places[position][1:], scale, offset)
-        self._bindings = ShapeBindings(self, [step[0] for step in steps]) if self._options.shape_expressions else None
-        for slot, value in pairs if self._bindings else ():
-            self._bindings.bind(value, slot.type.shape)  # type: ignore[union-attr]
+        if self._options.shape_expressions:
+            self._bindings = ShapeBindings(self, [step[0] for step in steps])
+            for slot, value in pairs:
+                self._bindings.bind(value, slot.type.shape)
         for requirement in program.signature.requirements if self._options.assertions else ():
             comparison = f"aten.{COMPARISON_OF[requirement.relation]}.int"
             self._assert(self.compute(comparison, BOOL, requirement.left, requirement.right), str(requirement))
@@ -210,6 +213,9 @@ class _FunctionWriter(OperationWriter):
             return self.item(given["self"], type_of(example))
         if node.target is aten._assert_scalar.default:
             return self._assert(given["self"], given["assert_msg"])
+        if self._spellings and node.target.namespace == "quantized_decomposed" and type(given.get("scale")) is float:
+            # Back ends apply the scale in f32, and IREE fails on a constant that it would have to round itself.
+            given["scale"] = float(np.float32(given["scale"]))
         spelling = self._spellings.get(node.target)
         if spelling and (spelt := self._spell(spelling, node, given)) is not None:
             return spelt
