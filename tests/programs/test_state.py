@@ -98,7 +98,9 @@ def test_autograd_notices_that_state_was_overwritten():
         loss.backward()
 
 
-@pytest.mark.parametrize(("target", "weights"), [("stablehlo", "inline"), ("linalg", "external")])
+@pytest.mark.parametrize(
+    ("target", "weights"), [("stablehlo", "inline"), pytest.param("linalg", "external", marks=pytest.mark.slow)]
+)
 def test_a_function_that_only_reads_sees_what_another_writes(target, weights, tmp_path):
     cache, row = Cache(), torch.randn(2, 1, 4)
     reference = copy.deepcopy(cache)

@@ -73,7 +73,10 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+RARE = ("adadelta", "adamax", "nadam", "radam", "asgd")
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n in RARE)) for n in OPTIMIZERS])
 def test_optimizer_agrees_with_eager(name):
     twins = Twins(nn.Linear(4, 3), lambda model: OPTIMIZERS[name](model.parameters()))
     for _ in range(7):
@@ -233,6 +236,23 @@ def test_a_loss_on_the_gradient_for_the_input():
         twins.step(twins.model(torch.randn(5, 4)))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("make_model", "shape"),
+    [
+        (lambda: nn.LSTM(3, 4), (2, 2, 3)),
+        (lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 3)), (2, 4)),
+        (lambda: nn.Conv2d(2, 4, 3).to(memory_format=torch.channels_last), (2, 2, 6, 6)),
+    ],
+    ids=["recurrent", "parametrized", "channels_last"],
+)
+def test_modules_that_hold_their_weights_unusually(make_model, shape):
+    twins = Twins(make_model(), sgd, lambda model, x: model(x)[0].square().mean())
+    for _ in range(2):
+        twins.train(torch.randn(shape))
+    assert twins.step.compilations == 1
+
+
 def test_bf16_autocast():
     def loss_fn(model, x, y):
         with torch.autocast("cpu", torch.bfloat16):
@@ -342,7 +362,7 @@ def test_interruptions_and_engine_failures(monkeypatch):
     twins.train(*batch())
 
 
-@pytest.mark.parametrize("target", ["stablehlo", "linalg", "tosa"])
+@pytest.mark.parametrize("target", ["stablehlo", pytest.param("linalg", marks=pytest.mark.slow), "tosa"])
 def test_the_lowered_step_trains(target):
     twins = Twins(mlp(), adamw)
     twins.train(*batch())
