@@ -43,6 +43,14 @@ def test_the_gradient_of_resizing(name):
     assert_matches(interpreted(gradients, grad), gradients(grad), 1e-5)
 
 
+def test_an_antialiased_result_may_have_any_size():
+    def resize(x):
+        return functional.interpolate(x, scale_factor=0.5, mode="bilinear", align_corners=True, antialias=True)
+
+    x, shapes = torch.randn(1, 2, 11, 7), [{2: Dim.DYNAMIC, 3: Dim.DYNAMIC}]
+    assert_matches(interpreted(resize, torch.randn(1, 2, 8, 10), dynamic_shapes=shapes, on=[x]), resize(x), 1e-5)
+
+
 @pytest.mark.parametrize(("rank", "mode"), [(2, 0), (2, 2), (3, 0), (3, 1)])
 def test_sampling_an_affine_grid_and_its_gradient(rank, mode):
     def sample(x, theta, grad):

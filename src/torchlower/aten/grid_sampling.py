@@ -110,7 +110,7 @@ def _base_grid(plane: Sequence[Size], align_corners: bool, dtype: DType) -> Valu
     """The homogeneous coordinates (x, y, ..., 1) of every element."""
     coordinates = []
     for axis, size in enumerate(plane):
-        span = ops.maximum(ops.convert(size - align_corners, dtype), 1)
+        span = ops.maximum(ops.convert(size - int(align_corners), dtype), 1)
         coordinates.append((2 * ops.iota(plane, axis, dtype) - (size - 1)) / span)
     return ops.stack([*reversed(coordinates), ops.full(plane, 1, dtype)], -1)
 

@@ -86,7 +86,8 @@ class _Axis:
         if self.scale and not self.align_corners:
             width: Size = math.ceil(2 * radius * max(1 / self.scale, 1)) + 1
         else:
-            width = 2 * radius * sizes.ceil_div(self.size, sizes.maximum(self.count - self.align_corners, 1)) + 1
+            steps = sizes.maximum(self.count - int(self.align_corners), 1)
+            width = 2 * radius * sizes.ceil_div(self.size, steps) + 1
         stretch = ops.maximum(self.step(dtype), 1)
         centre = self.step(dtype) * (ops.iota((self.count, 1), 0, dtype) + 0.5)
         position = ops.maximum(ops.floor(centre - radius * stretch + 0.5), 0) + ops.arange(width, dtype)
