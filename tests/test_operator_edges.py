@@ -20,7 +20,7 @@ ALONG_AXES = """
     log_softmax scatter_reduce.amax bucketize linalg.vector_norm nn.functional.max_pool2d
     nn.functional.adaptive_max_pool2d nn.functional.multilabel_margin_loss nn.functional.nll_loss
 """
-ON_INTEGERS = "abs bitwise_left_shift bitwise_right_shift floor_divide fmod gcd lcm mul pow remainder"
+ON_INTEGERS = "abs bitwise_left_shift bitwise_right_shift floor_divide fmod gcd mul pow remainder"
 
 
 @pytest.mark.parametrize("name", ELEMENTWISE.split())

@@ -24,8 +24,6 @@ def _lexicographic_order(rows: Value) -> Value:
 
 def _distinct(x: Value, dim: int | None, consecutive: bool) -> list[Value]:
     """The distinct slices along `dim`, which of them each slice is, and how often each occurs."""
-    if dim == -1:
-        raise UnsupportedError("PyTorch traces a wrong shape for dim=-1; pass dim=x.ndim - 1")
     items = ops.flatten(x) if dim is None else ops.move_axis(x, dim, 0) if x.rank else x[None]
     count = items.shape[0]
     rows = ops.reshape(items, (count, sizes.product(items.shape[1:])))
@@ -64,6 +62,8 @@ def unique_consecutive_along(x: Value, dim: int, *_: bool) -> list[Value]:
 
 @rule(aten.unique_consecutive)
 def unique_consecutive(x: Value, inverse: bool, counts: bool, dim: int | None) -> list[Value]:
+    if dim == -1:
+        raise UnsupportedError("PyTorch traces a wrong shape for dim=-1; pass dim=x.ndim - 1")
     results = _distinct(x, dim, True)
     return _as_asked(results, inverse, counts) if dim is None else results
 
