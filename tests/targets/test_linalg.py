@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from tests.primitive_cases import CASES, EMPTY_SIZES, F32, F64, I64, SIZES, STATIC, Case, Input, M, N, between, given
-from torchlower.engines import get_engine
+from torchlower.engines import iree
 from torchlower.errors import ArgumentError
-from torchlower.ir import TensorType, ops
+from torchlower.ir import DType, TensorType, ops
 from torchlower.ir.builder import emit, trace
 from torchlower.ir.primitives import TYPE_RULES
 from torchlower.ir.sizes import SizeSymbol
@@ -41,9 +41,18 @@ def text_of(graph, **options):
     return str(linalg.write({"main": legal}, TargetOptions(**options)))
 
 
+class StockIree(iree.Engine):
+    """Compiles once, with the flags that the docs give to users of `iree-compile`."""
+
+    def _compile(self, text):
+        host = ["--iree-hal-target-backends=llvm-cpu", "--iree-llvmcpu-target-cpu=host"]
+        exact = ["--iree-input-demote-f64-to-f32=false", "--iree-opt-strip-assertions=false"]
+        return iree._compile(text, [*host, *exact])
+
+
 def on_iree(graph):
     types = ([value.type for value in values] for values in (graph.arguments, graph.results))
-    executable = get_engine("iree").load(text_of(graph), "main", *types)
+    executable = StockIree().load(text_of(graph), "main", *types)
     return lambda *arrays: [to_array(result) for result in executable([to_tensor(array) for array in arrays])]
 
 
@@ -158,6 +167,17 @@ def loops_that_share_and_drop_values(x, i):
     return [dropped, *updated, *loop(lambda a, b: [b, a + b], x, ops.zeros_like(x))]
 
 
+def constants_that_meet_computed_tensors(x, i):
+    row = x[0, 0]
+    table = ops.constant(np.arange(6, dtype="f"))
+    computed = [row, row, row > 0, ops.convert(row, DType.BF16), i]
+    fixed = [table, ops.full((6,), 1, F32), *(ops.zeros_like(y) for y in computed[2:4]), ops.iota((6,), 0)]
+    chosen = [y for bar in (0, 9) for y in ops.cond(i[0] > bar, lambda: computed, lambda: fixed)]
+    shifted = ops.repeat(2, lambda _, a, b, c: [a + b + c, c, table * 2], [table, row, row])
+    called = ops.composite("doubled", lambda y: ops.repeat(3, lambda _, z: [z * 2 + row], [y]), [table], kept=True)
+    return [*chosen, *shifted, *called]
+
+
 _ANGLES = [1000.3, -1e4, 355, 1e9, 6381956970095103 * 2.0**20, 3e38]
 _BOX = (Input(F32, (N + 1, M + 1, 6), between(-9, 9)), Input(I64, (6,), between(2, 4)))
 IREE_TRAPS = [
@@ -170,6 +190,7 @@ IREE_TRAPS = [
     (Case("interior_padding", interior_padding_padded_again, _BOX), False),
     (Case("shared_loops", loops_that_share_and_drop_values, _BOX), False),
     (Case("shared_loops", loops_that_share_and_drop_values, _BOX), True),
+    (Case("passed_constants", constants_that_meet_computed_tensors, _BOX), False),
 ]
 
 

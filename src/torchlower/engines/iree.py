@@ -22,7 +22,10 @@ _FLAGS = {
     "--iree-input-demote-f64-to-f32": "false",
     "--iree-opt-strip-assertions": "false",
     "--iree-vm-emit-polyglot-zip": "false",
-    # IREE mixes up the sizes and buffers that a structured loop carries, but not those that a branch passes.
+}
+# IREE mixes up the sizes and buffers that a structured loop carries. Our Linalg has blocks; these dialects cannot.
+_STRUCTURED_DIALECTS = ("tosa.", "!torch.")
+_STRUCTURED_FLAGS = {
     "--iree-preprocessing-pass-pipeline": "builtin.module(util.func(iree-top-level-scf-to-cfg))",
 }
 _HOST_FLAGS = {
@@ -59,6 +62,7 @@ class Engine:
         if given & _TARGET_FLAGS:
             given |= _TARGET_FLAGS
         self.flags = [f"{name}={value}" for name, value in defaults.items() if name not in given] + flags
+        self._structured_flags = [f"{name}={value}" for name, value in _STRUCTURED_FLAGS.items() if name not in given]
         try:
             self._device = hal.get_device(device)
         except (ValueError, RuntimeError) as error:
@@ -86,13 +90,15 @@ class Engine:
         return Executable(_Memory(self._device, self._on_host), context, function, results, weights, updates)
 
     def _compile(self, text: str) -> Any:
+        is_structured = any(prefix in text for prefix in _STRUCTURED_DIALECTS)
+        flags = [*self._structured_flags, *self.flags] if is_structured else self.flags
         try:
-            return _compile(text, self.flags)
+            return _compile(text, flags)
         except LoweringError as error:
             # IREE cannot pass a hoisted constant and a computed tensor to one argument of a loop or a branch.
             if "type mismatch for bb argument" not in str(error):
                 raise
-        return _compile(text, [*self.flags, "--iree-opt-const-expr-hoisting=false"])
+        return _compile(text, [*flags, "--iree-opt-const-expr-hoisting=false"])
 
 
 @functools.cache

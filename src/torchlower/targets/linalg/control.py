@@ -31,7 +31,7 @@ def _bind_size(w: FunctionWriter, node: Node, x: Tensor) -> list[SSA]:
 @translates("cond")
 def _cond(w: FunctionWriter, node: Node, predicate: Tensor, *operands: Tensor) -> list[SSA]:
     def run(region: Graph) -> list[SSA]:
-        return [w.store(result) for result in write_nodes(w, region, operands)]
+        return [w.passed(result) for result in write_nodes(w, region, operands)]
 
     types = [type_of(result.type) for result in node.results]
     return w.branch(w.scalar(predicate), types, lambda: run(node["if_true"]), lambda: run(node["if_false"]))
@@ -43,14 +43,16 @@ def _while(w: FunctionWriter, node: Node, *operands: Tensor) -> list[Tensor]:
     is_scalar = [x.splat is not None and x.type.rank == 0 and x.type.dtype in HOST_TYPES for x in initial]
 
     def carry(tensors: Sequence[Tensor]) -> list[SSA]:
-        return [w.scalar(x) if scalar else w.store(x) for x, scalar in zip(tensors, is_scalar, strict=True)]
+        return [w.scalar(x) if scalar else w.passed(x) for x, scalar in zip(tensors, is_scalar, strict=True)]
 
     def tensors(carried: Sequence[SSA]) -> list[Tensor]:
         entries = zip(initial, carried, is_scalar, strict=True)
         return [uniform(x.type, value) if scalar else Tensor(x.type, value) for x, value, scalar in entries]
 
     def run(region: str, carried: Sequence[SSA]) -> list[Tensor]:
-        return write_nodes(w, node[region], [*tensors(carried), *invariant])
+        state = tensors(carried)
+        w.varying.update(state)
+        return write_nodes(w, node[region], [*state, *invariant])
 
     if node["trip_count"] is not None:
         stop = w.size(node["trip_count"])

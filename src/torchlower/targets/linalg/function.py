@@ -8,6 +8,7 @@ from typing import TypeAlias
 from torchlower.ir import DType, Size, TensorType, sizes
 from torchlower.ir.sizes import SizeSymbol
 from torchlower.options import TargetOptions
+from torchlower.targets.linalg.blocks import BlockWriter
 from torchlower.targets.linalg.scalars import ScalarWriter, scalar_type, type_of
 from torchlower.targets.text import Text
 from torchlower.targets.writer import SSA, declared, listed, types_of
@@ -105,12 +106,13 @@ class Module:
         return name
 
 
-class FunctionWriter(ScalarWriter):
+class FunctionWriter(BlockWriter):
     def __init__(self, module: Module) -> None:
         super().__init__()
         self.module = module
         self._depth = 2
         self.outer_symbols: dict[SizeSymbol, SSA] = {}  # those that a private function needs from its caller
+        self.varying: set[Tensor] = set()  # those that depend on the module's arguments or on a loop's state
 
     def size(self, size: Size) -> SSA:
         return sizes.compute(size, self._size_leaf, self._combine_sizes)
@@ -160,6 +162,19 @@ class FunctionWriter(ScalarWriter):
         if tensor.splat:
             return self.fill(tensor.type, tensor.splat(self))
         return self.tabulate([tensor.type], lambda body, at: [body.read(tensor, at)])[0]
+
+    def passed(self, tensor: Tensor) -> SSA:
+        """The tensor as an argument of a block. IREE fails if one branch passes a constant and another does not."""
+        if tensor in self.varying or 0 in tensor.type.shape:
+            return self.store(tensor)
+        one, dtype = self.one_at_run_time(), tensor.type.dtype
+
+        def copy(body: Body, at: Position) -> list[SSA]:
+            always, never = (body.compare("eq", one, body.index(n)) for n in (1, 0))
+            unused = body.select(never, body.number(0, dtype), body.number(1, dtype))  # a constant could equal the copy
+            return [body.select(always, body.read(tensor, at), unused)]
+
+        return self.tabulate([tensor.type], copy)[0]
 
     def stored(self, tensor: Tensor) -> Tensor:
         return tensor if tensor.stored or tensor.splat else Tensor(tensor.type, self.store(tensor))

@@ -20,6 +20,7 @@ def write(functions: Mapping[str, Graph], options: TargetOptions) -> Text:
     module = Module(options, set(functions))
     for name, graph in functions.items():
         w, arguments = FunctionWriter(module), _arguments(graph)
+        w.varying.update(arguments)
         _find_sizes(w, graph, arguments)
         _define(w, symbol(name), graph, arguments)
         assert not w.outer_symbols, f"no argument gives the sizes {listed(w.outer_symbols)}"

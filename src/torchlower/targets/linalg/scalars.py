@@ -43,11 +43,16 @@ class ScalarWriter(Writer):
         return self.once(operation, lambda: self.assign(type, operation))
 
     @contextmanager
-    def block(self) -> Iterator[None]:
+    def scope(self) -> Iterator[None]:
+        """What is computed inside is not reused after it."""
         self.known = self.known.new_child()
-        with self.indented():
-            yield
+        yield
         self.known = self.known.parents
+
+    @contextmanager
+    def block(self) -> Iterator[None]:
+        with self.scope(), self.indented():
+            yield
 
     def number(self, value: object, dtype: DType) -> SSA:
         array, type = signless(np.asarray(value).astype(dtype.numpy)), scalar_type(dtype)

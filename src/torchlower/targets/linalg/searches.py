@@ -88,7 +88,7 @@ def _double(
         width, old = w.apply("arith.shli", w.index(1), number), map(Tensor, types, carried)
         return w.tabulate(types, lambda body, at: step(body, at, width, *old))
 
-    return w.count(w.index(0), rounds, [w.store(x) for x in tensors], one_round)
+    return w.count(w.index(0), rounds, [w.passed(x) for x in tensors], one_round)
 
 
 @translates("scan")

@@ -40,6 +40,8 @@ def write_nodes(w: FunctionWriter, graph: Graph, arguments: Sequence[Tensor]) ->
         for value, result in zip(node.results, results, strict=True):
             tensor = Tensor(value.type, result) if isinstance(result, SSA) else result
             tensors[value] = tensor if node in fused or node.op in _FREE_TO_REPEAT else w.stored(tensor)
+            if any(tensors[operand] in w.varying for operand in node.operands):
+                w.varying.add(tensors[value])
     w.location = outer_location
     return [tensors[result] for result in graph.results]
 
