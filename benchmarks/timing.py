@@ -8,6 +8,8 @@ import torch
 
 from torchlower import trees
 
+_SHORTEST_TURN = 0.02  # seconds
+
 
 @dataclass(frozen=True)
 class Timing:
@@ -18,16 +20,22 @@ class Timing:
         return f"{1000 * self.median:.1f} ±{50 * self.spread:.0f}%"
 
 
+def _mean_time(function):
+    start, calls = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < _SHORTEST_TURN:
+        function()
+        calls += 1
+    return elapsed / calls
+
+
 def race(sides, seconds=4.0, min_rounds=7):
-    """Times each side in turns. An untimed call comes first in each turn, while the last side's threads still spin."""
+    """Times each side in turns. Each turn begins with untimed calls, while the last side's threads still spin."""
     times = {name: [] for name in sides}
     deadline = time.perf_counter() + seconds
     while len(next(iter(times.values()))) < min_rounds or time.perf_counter() < deadline:
         for name, function in sides.items():
-            function()
-            start = time.perf_counter()
-            function()
-            times[name].append(time.perf_counter() - start)
+            _mean_time(function)
+            times[name].append(_mean_time(function))
     quartiles = {name: statistics.quantiles(record) for name, record in times.items()}
     return {name: Timing(median, (high - low) / median) for name, (low, median, high) in quartiles.items()}
 

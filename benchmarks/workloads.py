@@ -1,15 +1,35 @@
 """The models and input sizes that are timed."""
 
 import torch
+from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
 
+from examples.mobilenet import mobilenet_v2
 from examples.models import MODELS
+from examples.resnet import resnet50
 
 SIZES = {
     "resnet18": [(1,), (8,)],
+    "resnet50": [(1,), (4,)],
+    "mobilenet": [(1,), (8,)],
+    "vit": [(1,), (4,)],
     "minilm": [(1, 64), (8, 64)],
     "distilgpt2": [(1, 64), (4, 64)],
     "llama": [(1, 64), (8, 64)],
 }
+
+
+def _vit():
+    """ViT-S/16 with random weights: 22 million parameters."""
+    from transformers import ViTConfig, ViTForImageClassification
+
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        config = ViTConfig(hidden_size=384, num_attention_heads=6, intermediate_size=1536, num_labels=1000)
+        return ViTForImageClassification(config)
+
+
+_IMAGE_MODELS = {"resnet50": resnet50, "mobilenet": mobilenet_v2, "vit": _vit}
 
 
 class FirstOutput(torch.nn.Module):
@@ -20,20 +40,40 @@ class FirstOutput(torch.nn.Module):
         self.model = model
         model.config.use_cache = False
 
-    def forward(self, input_ids, attention_mask):
-        return self.model(input_ids=input_ids, attention_mask=attention_mask)[0]
+    def forward(self, x, attention_mask=None):
+        return (self.model(x) if attention_mask is None else self.model(x, attention_mask=attention_mask))[0]
 
 
 def load(name):
-    model = MODELS[name].load()
+    """Dropout is off in training too, so that the sides' losses can be compared."""
+    model = _IMAGE_MODELS[name]() if name in _IMAGE_MODELS else MODELS[name].load()
     for module in model.modules():
         module._non_persistent_buffers_set.clear()  # torch-mlir cannot import them
-    return FirstOutput(model).eval() if hasattr(model, "config") else model
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    return (FirstOutput(model) if hasattr(model, "config") else model).eval()
 
 
 def inputs(name, sizes):
     torch.manual_seed(0)
-    return tuple(MODELS[name].inputs(*sizes).values())
+    return tuple(MODELS["resnet18" if name in _IMAGE_MODELS else name].inputs(*sizes).values())
+
+
+def classification_loss(model, labels, *args):
+    """Over classes for an image, and over the last axis for each token of a text."""
+    return functional.cross_entropy(model(*args).flatten(0, -2), labels)
+
+
+def training_batch(name, sizes):
+    args = inputs(name, sizes)
+    return torch.randint(256, (torch.Size(sizes).numel(),)), *args
+
+
+def operations(function):
+    """The floating-point operations in the matrix products and direct convolutions of one call."""
+    with FlopCounterMode(display=False) as counter, torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        function()
+    return counter.get_total_flops()
 
 
 def label(name, sizes):

@@ -9,6 +9,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ.setdefault("TORCHLOWER_REPORTS", "0")  # many tests expect a refusal
+os.environ.setdefault("TORCHLOWER_CACHE_BYTES", "0")  # so that every run compiles, and leaves nothing behind
 
 
 @pytest.fixture(autouse=True)

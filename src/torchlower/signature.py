@@ -4,8 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+import torch
+
 from torchlower.ir import Size, TensorType, sizes
 from torchlower.ir.requirements import Requirement
+from torchlower.options import MeshAxes, Partitioning, Split
+from torchlower.tensors import CPU
 from torchlower.trees import Tree
 
 
@@ -24,6 +28,8 @@ class Slot:
     size: Size | None = None  # the size that such an argument holds
     # What a state dict calls a weight or state: several names if it is tied, and none if it is not persistent.
     checkpoint_names: tuple[str, ...] = field(default=(), compare=False)
+    split: Split = ()
+    device: torch.device = field(default=CPU, compare=False)  # not saved: a loaded module runs on the CPU
 
     def __str__(self) -> str:
         return f"{self.name}: {self.type}" + ("" if self.kind in ("input", "output") else f" ({self.kind})")
@@ -37,6 +43,18 @@ class Signature:
     positional: tuple[str, ...]  # the names that positional arguments take
     outputs: Tree
     requirements: tuple[Requirement, ...] = ()
+    mesh: MeshAxes = ()
+
+    @property
+    def device(self) -> torch.device:
+        """Where it runs: on the GPU if any of its tensors is there."""
+        return next((slot.device for slot in (*self.arguments, *self.results) if slot.device != CPU), CPU)
+
+    def partitioning(self, more_arguments: int = 0, more_results: int = 0) -> Partitioning | None:
+        """For a function that has so many more leading arguments and results, which are whole on every device."""
+        arguments = ((),) * more_arguments + tuple(slot.split for slot in self.arguments)
+        results = ((),) * more_results + tuple(slot.split for slot in self.results)
+        return Partitioning(self.mesh, arguments, results) if self.mesh else None
 
     @property
     def symbols(self) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ from torchlower.errors import UnsupportedError
 from torchlower.ir import DType
 from torchlower.ir.types import integer_type
 
+CPU = torch.device("cpu")
 TORCH_DTYPES = {dtype: getattr(torch, dtype.value) for dtype in DType}
 _IR_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 _NOT_IN_NUMPY = (DType.BF16, DType.F8E4M3, DType.F8E5M2)
@@ -33,6 +34,16 @@ def to_tensor(array: np.ndarray) -> torch.Tensor:
     if dtype in _NOT_IN_NUMPY:
         return torch.from_numpy(array.view(integer_type(dtype.bits).numpy)).view(TORCH_DTYPES[dtype])
     return torch.from_numpy(array)
+
+
+def lacks_values(tensor: torch.Tensor) -> bool:
+    """Whether it is on the meta device, or spread over several processes."""
+    return bool(tensor.is_meta or getattr(tensor, "is_spread", False))
+
+
+def home_device(tensor: torch.Tensor) -> torch.device:
+    """A tensor on the meta device stands for one on the CPU."""
+    return CPU if tensor.is_meta else tensor.device
 
 
 def is_borrowed_parameter(tensor: torch.Tensor) -> bool:

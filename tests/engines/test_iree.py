@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+import torchlower
 from torchlower.engines import get_engine
 from torchlower.errors import LoweringError
 from torchlower.ir import DType, TensorType, ops
@@ -52,6 +53,32 @@ def test_calls_from_several_threads_keep_their_results(aliasing):
     with ThreadPoolExecutor(4) as pool:
         outputs = list(pool.map(lambda x: aliasing([x]), inputs))
     torch.testing.assert_close(outputs, [expected(x) for x in inputs], rtol=0, atol=0)
+
+
+def test_updating_a_window_leaves_arguments_and_weights_alone():
+    def function(weight, x):
+        part = ops.full((8,), -1.0, DType.F32)
+        direct = ops.dynamic_update(x, part, [3])
+        viewed = ops.dynamic_update(ops.reshape(weight, (2, -1)), part[None], [1, 0])
+        return [direct, viewed]
+
+    def in_a_loop(x):
+        return ops.repeat(4, lambda i, y: [ops.dynamic_update(y, y[:1] + 1, [i])], [x])
+
+    x, wanted = torch.ones(COUNT), [torch.ones(COUNT), torch.tensor(RAMP).view(2, -1), torch.ones(COUNT)]
+    wanted[0][3:11], wanted[1][1, :8], wanted[2][:4] = -1, -1, torch.tensor([2.0, 3, 3, 3])
+    first, second = load(function, [RAMP]), load(in_a_loop)
+    for _ in range(2):
+        torch.testing.assert_close([*first([x]), *second([x])], wanted, rtol=0, atol=0)
+        assert torch.equal(x, torch.ones(COUNT))
+
+
+@pytest.mark.parametrize("target", ["linalg", "torch"])
+def test_slice_scatter_leaves_its_input_alone(target):
+    x, part = torch.zeros(2, COUNT), torch.ones(1, COUNT)
+    run = torchlower.lower(lambda x, part: x.slice_scatter(part, 0, 1), (x, part), target=target).compile()
+    assert run(x, part).sum(1).tolist() == [0, COUNT]
+    assert not x.any()
 
 
 def test_flags_and_devices_pass_through():

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torchlower
 from tests.helpers import assert_matches
-from torchlower.engines import xla
+from torchlower.engines.xla import host
 
 
 def mlp(width=8):
@@ -157,8 +157,8 @@ def test_xla_overwrites_the_state_where_it_lies(monkeypatch):
     early_view = twins.model.state_dict()["0.weight"]
     twins.train(*batch())
     tensors = [*twins.model.parameters(), *(x for state in twins.optimizer.state.values() for x in state.values())]
-    addresses, fetched, from_buffer = [x.data_ptr() for x in tensors], [], xla.from_buffer
-    monkeypatch.setattr(xla, "from_buffer", lambda buffer: fetched.append(buffer.shape) or from_buffer(buffer))
+    addresses, fetched, from_buffer = [x.data_ptr() for x in tensors], [], host.from_buffer
+    monkeypatch.setattr(host, "from_buffer", lambda buffer: fetched.append(buffer.shape) or from_buffer(buffer))
     for _ in range(3):
         twins.train(*batch())
     assert [x.data_ptr() for x in tensors] == addresses
@@ -341,9 +341,9 @@ class Sabotaged:
 
 
 def test_interruptions_and_engine_failures(monkeypatch):
-    pending, construct = [], xla.Executable.__init__
+    pending, construct = [], host.HostExecutable.__init__
     monkeypatch.setattr(
-        xla.Executable,
+        host.HostExecutable,
         "__init__",
         lambda self, loaded, *rest: construct(self, Sabotaged(loaded, lambda: pending and pending.pop()()), *rest),
     )

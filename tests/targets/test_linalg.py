@@ -47,7 +47,7 @@ class StockIree(iree.Engine):
     def _compile(self, text):
         host = ["--iree-hal-target-backends=llvm-cpu", "--iree-llvmcpu-target-cpu=host"]
         exact = ["--iree-input-demote-f64-to-f32=false", "--iree-opt-strip-assertions=false"]
-        return iree._compile(text, [*host, *exact])
+        return iree._restore(iree._compile(text, [*host, *exact]))
 
 
 def on_iree(graph):
@@ -61,7 +61,7 @@ def check(case, dynamic):
     run = on_iree(graph)
     for symbols in SIZES + EMPTY_SIZES * case.empty_ok if dynamic else [STATIC]:
         case.check(graph, case.inputs(symbols), run(*(inputs := case.inputs(symbols))))
-        np.testing.assert_equal(inputs, case.inputs(symbols), "an argument was written")
+        assert [x.tobytes() for x in inputs] == [x.tobytes() for x in case.inputs(symbols)], "an argument was written"
 
 
 @pytest.mark.parametrize(("case", "dynamic"), list(variants()))

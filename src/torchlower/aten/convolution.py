@@ -1,5 +1,6 @@
 """Convolution over one to three axes, its transpose, and their gradients."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -31,7 +32,9 @@ class _Geometry:
 
     def input_gradient(self, grad: Value, kernel: Value, input_shape: Shape) -> Value:
         """Also the transposed convolution."""
-        swapped = ops.flatten(ops.swap_axes(ops.unflatten(kernel, 0, (self.groups, -1)), 1, 2), 0, 1)
+        swapped = ops.swap_axes(kernel, 0, 1)
+        if self.groups != 1:
+            swapped = ops.flatten(ops.swap_axes(ops.unflatten(kernel, 0, (self.groups, -1)), 1, 2), 0, 1)
         flipped = ops.reverse(swapped, range(2, kernel.rank))
         axes = zip(
             input_shape[2:], grad.shape[2:], kernel.shape[2:], self.strides, self.padding, self.dilations, strict=True
@@ -44,6 +47,10 @@ class _Geometry:
         return ops.assume_shape(result, input_shape)
 
     def kernel_gradient(self, grad: Value, x: Value, kernel_shape: Shape) -> Value:
+        expansion = functools.partial(self._kernel_gradient, kernel_shape=kernel_shape)
+        return ops.composite("conv_kernel_gradient", expansion, [grad, x], **vars(self))
+
+    def _kernel_gradient(self, grad: Value, x: Value, kernel_shape: Shape) -> Value:
         """A convolution in which the batch is summed over, and the gradient is the kernel."""
         grouped = ops.unflatten(x, 1, (self.groups, kernel_shape[1]))
         images = ops.flatten(ops.swap_axes(grouped, 0, 2), 1, 2)

@@ -118,7 +118,8 @@ def _histogram(points: Value, edges: list[Value], weight: Value | None, density:
     shape, places = [part.numel - 1 for part in edges], []
     for column, (part, count) in enumerate(zip(edges, shape, strict=True)):
         x = points[:, column]
-        places.append(ops.where(ops.eq(x, part[-1]), count, insertion_points(part, x, True)) - 1)
+        place = ops.where(ops.eq(x, part[-1]), count, insertion_points(part, x, True)) - 1
+        places.append(ops.where((part[0] <= x) & (x <= part[-1]), place, -1))
     counts = ops.scatter(ops.full(shape, 0, points.dtype), places, 1 if weight is None else ops.flatten(weight), "add")
     if density:
         counts = counts / ops.reduce_sum(counts)

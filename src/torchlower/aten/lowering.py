@@ -148,9 +148,9 @@ class _Lowering:
         if node.target is operator.getitem:
             return values[node.args[0]][node.args[1]]
         expected = node.meta.get("val")
-        if isinstance(expected, torch.SymInt | int) and not isinstance(expected, bool):
-            if (size := self._known_size(expected)) is not None:
-                return size
+        is_size = isinstance(expected, torch.SymInt | int) and not isinstance(expected, bool)
+        if is_size and (size := self._known_size(expected)) is not None:
+            return size
         if node.target in self._kept:
             return self._keep(node, values)
         return self._conform(self._apply(node, values.__getitem__), expected, node)

@@ -1,5 +1,6 @@
 """Max and average pooling with a fixed window, and their gradients."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -70,12 +71,13 @@ def _argmax_by_taps(x: Value, largest: Value, windows: _Windows) -> Value:
     """The first maximum of each window, or its last NaN, as in eager."""
     lead = [0] * (x.rank - windows.count)
     padded = ops.pad(x, lead + windows.low, lead + [sizes.maximum(h, 0) for h in windows.overhang])
-    found = ops.full(largest.shape, -1, DType.I64)
+    is_small = sizes.at_most(sizes.product(windows.sizes), DType.I32.highest)
+    found = ops.full(largest.shape, -1, DType.I32 if is_small else DType.I64)
     for offsets in windows.taps():
         tap = ops.strided_slice(padded, lead + offsets, largest.shape, [1] * len(lead) + windows.strides)
-        position = windows.tap_position(offsets)
+        position = ops.convert(windows.tap_position(offsets), found.dtype)
         found = ops.where((position >= 0) & ((ops.eq(tap, largest) & (found < 0)) | ops.is_nan(tap)), position, found)
-    return found
+    return ops.convert(found, DType.I64)
 
 
 def _argmax_by_gather(x: Value, largest: Value, windows: _Windows) -> Value:
@@ -105,13 +107,15 @@ def _register_max_pool(count: int, values: Any, with_indices: Any, backward: Any
         windows, indices = _Windows(count, x.shape, grad.shape, *geometry[:4]), geometry[-1]
         if math.prod(windows.window) > _MAX_UNROLLED_TAPS:
             return scatter_into_planes(grad, indices, x.shape, count)
-        total = None
-        for offsets in windows.taps():
-            routed = ops.where(ops.eq(indices, windows.tap_position(offsets)), grad, 0)
-            share = ops.assume_shape(windows.spread(routed, offsets, [0] * count), x.shape)
-            total = share if total is None else total + share
-        assert total is not None
-        return total
+
+        def by_taps(grad: Value, indices: Value) -> Value:
+            def share(offsets: list[int]) -> Value:
+                routed = ops.where(ops.eq(indices, windows.tap_position(offsets)), grad, 0)
+                return ops.assume_shape(windows.spread(routed, offsets, [0] * count), x.shape)
+
+            return functools.reduce(ops.add, map(share, windows.taps()))
+
+        return ops.composite("max_pool_gradient", by_taps, [grad, indices], count=count)
 
     if backward is not None:
         rule(backward, widen=True)(max_pool_backward)

@@ -10,6 +10,8 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree as pytree
 
+from torchlower.tensors import home_device, lacks_values
+
 
 def inputs_on_cpu(inputs: Any) -> Any:
     def real(tensor: torch.Tensor) -> torch.Tensor:
@@ -30,7 +32,7 @@ def weights_as_if_on_cpu(model: nn.Module) -> Iterator[dict[int, torch.Tensor]]:
         for module in model.modules()
         for table in (module._parameters, module._buffers, vars(module))
         for name, tensor in table.items()
-        if isinstance(tensor, torch.Tensor) and tensor.is_meta
+        if isinstance(tensor, torch.Tensor) and lacks_values(tensor)
     ]
     if not places:
         yield {}
@@ -38,9 +40,9 @@ def weights_as_if_on_cpu(model: nn.Module) -> Iterator[dict[int, torch.Tensor]]:
     fakes = {}
     with FakeTensorMode():
         for _, _, tensor in places:
-            fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+            fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=home_device(tensor))
             fakes[id(tensor)] = nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake
-    fakes |= _derived_buffers(model)
+    fakes |= derived_buffers(model)
     try:
         for table, name, tensor in places:
             table[name] = fakes[id(tensor)]
@@ -50,14 +52,14 @@ def weights_as_if_on_cpu(model: nn.Module) -> Iterator[dict[int, torch.Tensor]]:
             table[name] = tensor
 
 
-def _derived_buffers(module: nn.Module, initialize: Any = None) -> dict[int, torch.Tensor]:
+def derived_buffers(module: nn.Module, initialize: Any = None) -> dict[int, torch.Tensor]:
     """Values for the buffers that no checkpoint holds, such as rotary frequencies, by the `id` of each buffer.
 
     They come from the methods that loaders call for the same purpose: `reset_parameters`, or the `_init_weights`
     of the nearest Transformers model. A value counts only if it comes out the same from two different starts.
     """
     initialize = getattr(module, "_init_weights", initialize)
-    found = {key: v for child in module.children() for key, v in _derived_buffers(child, initialize).items()}
+    found = {key: v for child in module.children() for key, v in derived_buffers(child, initialize).items()}
     buffers = module._buffers
     names = [name for name in module._non_persistent_buffers_set if getattr(buffers.get(name), "is_meta", False)]
     for method in (getattr(type(module), "reset_parameters", None), initialize) if names else ():

@@ -19,6 +19,7 @@ from torchlower.errors import Location, LoweringError, UnsupportedError, blame
 from torchlower.ir import DType, TensorType
 from torchlower.ir.sizes import SizeSymbol
 from torchlower.signature import Signature, Slot
+from torchlower.tensors import home_device, lacks_values
 from torchlower.trees import Tree
 
 Weights = Literal["inline", "external"]
@@ -68,7 +69,7 @@ def _slot(kind: Any, name: str, value: Any, sizes: Sizes) -> Slot:
     if isinstance(value, torch.Tensor):
         if value.layout != torch.strided or value.is_nested:
             raise UnsupportedError(f"'{name}' is a sparse or nested tensor; only dense ones lower")
-        return Slot(kind, name, sizes.type(value))
+        return Slot(kind, name, sizes.type(value), device=home_device(value))
     if not isinstance(value, (bool, int, float, *SYMBOLIC)):
         raise UnsupportedError(f"'{name}' is a {type(value).__name__}; only tensors and numbers go in and out")
     holds_size = kind == "input" and number_dtype(value) is DType.I64
@@ -92,7 +93,8 @@ def _merge_tied(graph: fx.Graph, sources: Sequence[Source]) -> None:
 
 
 def _refuse_shared_writes(sources: Sequence[Source], nodes: Sequence[fx.Node], written: Sequence[int]) -> None:
-    held = [(i, s) for i, s in enumerate(sources) if s.kind == "held" and nodes[i].users and not s.value.is_meta]
+    used = [(i, s) for i, s in enumerate(sources) if s.kind == "held" and nodes[i].users]
+    held = [(i, s) for i, s in used if not lacks_values(s.value)]
     for position, source in held:
         for other_position, other in held if position in written and source.value.numel() else ():
             same = other.value.untyped_storage().data_ptr() == source.value.untyped_storage().data_ptr()
@@ -162,8 +164,9 @@ def assemble(
 
 
 def _frozen(graph: fx.Graph, placeholder: fx.Node, source: Source) -> fx.Node:
-    if source.value.is_meta:
-        raise UnsupportedError(f"'{source.name}' is on the meta device and has no values; use weights='external'")
+    if lacks_values(source.value):
+        place = "on the meta device" if source.value.is_meta else "spread over processes"
+        raise UnsupportedError(f"'{source.name}' is {place} and has no values; use weights='external'")
     node = constant_node(graph, source.value, placeholder.name)
     node.meta.update(val=placeholder.meta["val"], location=locate(placeholder))
     return node

@@ -22,6 +22,17 @@ class Held:
     updates: Mapping[int, int] = field(default_factory=dict)  # argument -> result that the engine may write over it
 
 
+@dataclass(frozen=True)
+class Plan:
+    """What each device needs for one call, in bytes, and how many of each collective the partitioned program holds."""
+
+    devices: int
+    arguments: int
+    results: int  # beyond those that are written over arguments
+    temporaries: int
+    collectives: Mapping[str, int]
+
+
 class Executable(Protocol):
     def __call__(self, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Runs on contiguous tensors, outside autograd.
@@ -44,7 +55,7 @@ class Engine(Protocol):
         results: Sequence[TensorType],
         weights: Sequence[np.ndarray] = (),
     ) -> Executable:
-        """Compiles one function. It takes `weights`, which are copied and kept, and then `arguments`.
+        """Compiles one function. It takes `weights`, which are kept, and then `arguments`.
 
         A failed assertion of the program, at this time or in a call, raises `ArgumentError` with its message.
         """

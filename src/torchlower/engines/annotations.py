@@ -12,7 +12,8 @@ def annotate_main(text: str, attributes: Mapping[int, str]) -> str:
     end = text.index("\n", start)
 
     def annotated(argument: re.Match[str]) -> str:
-        attribute = attributes.get(int(argument[2]))
+        attribute = argument[2] and attributes.get(int(argument[2]))
         return argument[0] if attribute is None else f"{argument[1]} {{{attribute}{', ' if argument[3] else '}'}"
 
-    return text[:start] + re.sub(r"(%arg(\d+): tensor<[^>]*>+)( \{)?", annotated, text[start:end]) + text[end:]
+    pattern = r'"(?:[^"\\]|\\.)*"|(%arg(\d+): tensor<[^>]*>+)( \{)?'  # a string is passed over
+    return text[:start] + re.sub(pattern, annotated, text[start:end]) + text[end:]

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from iree.compiler.api import Output, Session, Source
 
-from torchlower.engines import Held
+from torchlower.engines import Held, cache
 from torchlower.engines.annotations import annotate_main
 from torchlower.errors import ArgumentError, LoweringError
 from torchlower.ir import DType, TensorType
@@ -87,18 +87,30 @@ class Engine:
             context = hal.VmContext(_instance(), [hal.create_hal_module(_instance(), self._device), module])
         except (ValueError, RuntimeError, IndexError) as error:
             raise LoweringError(f"IREE cannot load the module: {error}", "engine") from error
-        return Executable(_Memory(self._device, self._on_host), context, function, results, weights, updates)
+        # IREE may write over an argument that a program only updates a copy of. Our Linalg gives it no occasion to.
+        memory = _Memory(self._device, self._on_host, lends=not _is_structured(text))
+        return Executable(memory, context, function, results, weights, updates)
 
     def _compile(self, text: str) -> Any:
-        is_structured = any(prefix in text for prefix in _STRUCTURED_DIALECTS)
-        flags = [*self._structured_flags, *self.flags] if is_structured else self.flags
-        try:
-            return _compile(text, flags)
-        except LoweringError as error:
-            # IREE cannot pass a hoisted constant and a computed tensor to one argument of a loop or a branch.
-            if "type mismatch for bb argument" not in str(error):
-                raise
-        return _compile(text, [*flags, "--iree-opt-const-expr-hoisting=false"])
+        flags = [*self._structured_flags, *self.flags] if _is_structured(text) else self.flags
+
+        def build() -> Any:
+            try:
+                code = _compile(text, flags)
+            except LoweringError as error:
+                # IREE cannot pass a hoisted constant and a computed tensor to one argument of a loop or a branch.
+                if "type mismatch for bb argument" not in str(error):
+                    raise
+                code = _compile(text, [*flags, "--iree-opt-const-expr-hoisting=false"])
+            return _restore(code), lambda: code
+
+        if any("dump" in flag or "print" in flag for flag in flags):
+            return build()[0]
+        return cache.cached([cache.versions("iree-base-compiler", "iree-base-runtime"), *flags, text], build, _restore)
+
+
+def _is_structured(text: str) -> bool:
+    return any(prefix in text for prefix in _STRUCTURED_DIALECTS)
 
 
 @functools.cache
@@ -106,7 +118,11 @@ def _instance() -> Any:
     return hal.VmInstance()
 
 
-def _compile(text: str, flags: Sequence[str]) -> Any:
+def _restore(code: bytes) -> Any:
+    return hal.VmModule.copy_buffer(_instance(), code)
+
+
+def _compile(text: str, flags: Sequence[str]) -> bytes:
     diagnostics: list[str] = []
 
     def record(diagnostic: Any) -> bool:
@@ -124,7 +140,7 @@ def _compile(text: str, flags: Sequence[str]) -> Any:
                 raise LoweringError("IREE cannot compile the module:\n" + "\n".join(diagnostics[:3]), "engine")
             output = Output.open_membuffer()
             invocation.output_vm_bytecode(output)
-    return hal.VmModule.copy_buffer(_instance(), output.map_memory())
+    return bytes(output.map_memory())
 
 
 @functools.cache
@@ -136,14 +152,15 @@ def _element_type(dtype: DType) -> Any:
 class _Memory:
     """Moves arrays to and from one device, in place where the device is the host."""
 
-    def __init__(self, device: Any, on_host: bool) -> None:
+    def __init__(self, device: Any, on_host: bool, lends: bool) -> None:
+        self._lends = lends and on_host
         self._device, self._allocator, self._on_host = device, device.allocator, on_host
         self._kind = int(hal.MemoryType.DEVICE_LOCAL) | (int(hal.MemoryType.HOST_VISIBLE) if on_host else 0)
         self._usage = int(hal.BufferUsage.DEFAULT) | (int(hal.BufferUsage.MAPPING) if on_host else 0)
 
     def upload(self, array: np.ndarray, *, borrow: bool) -> Any:
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        if borrow and self._on_host and data.size >= _SMALL and data.ctypes.data % _ALIGNMENT == 0:
+        if borrow and self._lends and data.size >= _SMALL and data.ctypes.data % _ALIGNMENT == 0:
             buffer = self._allocator.import_host_allocation(data, self._kind, self._usage)
         else:
             buffer = self._allocator.allocate_buffer_copy(self._kind, self._usage, self._device, data)

@@ -16,8 +16,9 @@ _PER_AXIS_ATTRIBUTES = {
 }
 
 
-def channels_last(graph: Graph) -> Graph:
-    if not any(node.op == "conv" for node in graph.walk()):
+def channels_last(graph: Graph, everywhere: bool = False) -> Graph:
+    """With `everywhere`, a graph that has no convolution but has channels-last values is rewritten too."""
+    if not any(node.op == "conv" or any(map(_is_channels_last, node.results * everywhere)) for node in graph.walk()):
         return graph
     return simplify(rewrite(graph, _sink_transposes))
 

@@ -65,11 +65,12 @@ class _SimplifyingBuilder(Builder):
     def _fold(self, node: Node) -> Sequence[Value] | None:
         if node.regions or node.op in ("custom_call", "size_value"):
             return None
-        if not all(operand.produced_by("constant") for operand in node.operands):
+        spreads = node.op in POINTWISE and any(operand.produced_by("constant") for operand in node.operands)
+        arrays = [array for operand in node.operands if (array := _known(operand, spreads)) is not None]
+        if len(arrays) < len(node.operands):
             return None
         if not all(r.type.is_static for r in node.results) or not is_static(*node.attrs.get("starts", ())):
             return None
-        arrays = [operand.node["value"] for operand in node.operands if operand.node]
         read, written = sum(array.size for array in arrays), sum(result.numel for result in node.results)
         grows = written > (read if node.op == "broadcast" else max(read, SMALL_CONSTANT))
         if grows or max(array.size for array in [*arrays, np.empty(0)]) > self._fold_limit:
@@ -77,6 +78,18 @@ class _SimplifyingBuilder(Builder):
         if node.op == "convert" and self._fold_limit < np.inf and _are_packed_weights(arrays[0]):
             return None
         return [ops.constant(array) for array in evaluate(node, arrays, {})]
+
+
+def _known(x: Value, through_broadcast: bool) -> np.ndarray | None:
+    """A broadcast is never folded itself, since it would grow. Beside a whole constant, it need not."""
+    if node := x.produced_by("constant"):
+        return node["value"]
+    spread = x.produced_by("broadcast") if through_broadcast and x.type.is_static else None
+    source = spread and spread.operands[0].produced_by("constant")
+    if not (spread and source):
+        return None
+    sizes = dict(zip(spread["axes"], source.result.shape, strict=True))
+    return np.broadcast_to(source["value"].reshape([sizes.get(axis, 1) for axis in range(x.rank)]), x.shape)
 
 
 def _are_packed_weights(array: np.ndarray) -> bool:

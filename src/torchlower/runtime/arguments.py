@@ -39,15 +39,14 @@ def as_tensor(slot: Slot, value: Any) -> torch.Tensor:
     if slot.is_number and not isinstance(value, torch.Tensor):
         if not isinstance(value, int if slot.type.dtype is not DType.F64 else int | float):
             raise ArgumentError(f"argument '{slot.name}' must be a number of type {slot.type.dtype}, but got {value!r}")
-        return torch.tensor(value, dtype=dtype)
+        return torch.tensor(value, dtype=dtype, device=slot.device)
     if not isinstance(value, torch.Tensor):
         raise ArgumentError(f"argument '{slot.name}' must be a tensor {slot.type}, but is a {type(value).__name__}")
     if value.dtype is not dtype:
         raise ArgumentError(f"argument '{slot.name}' must have dtype {dtype}, but has {value.dtype}")
-    if not value.is_cpu or value.layout is not torch.strided:
-        raise ArgumentError(
-            f"argument '{slot.name}' must be a dense CPU tensor, but is {value.layout} on {value.device}"
-        )
+    if value.device != slot.device or value.layout is not torch.strided:
+        wanted = "a dense CPU tensor" if slot.device.type == "cpu" else f"a dense tensor on {slot.device}"
+        raise ArgumentError(f"argument '{slot.name}' must be {wanted}, but is {value.layout} on {value.device}")
     if value.requires_grad:
         value = value.detach()
     if value.is_conj() or value.is_neg():

@@ -13,6 +13,7 @@ from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from torchlower import trees
+from torchlower.capture.gpu import without_gpu_kernels
 from torchlower.capture.graphs import outputs, placeholders
 from torchlower.capture.importers import import_graph
 from torchlower.capture.program import Program
@@ -24,7 +25,7 @@ from torchlower.runtime.arguments import as_tensor, bind_sizes
 from torchlower.runtime.compiled import CACHED_SIZES
 from torchlower.runtime.request import Request
 
-_OPTIONS = ("engine", "engine_options", "decompositions", "narrow_f64")
+_OPTIONS = ("engine", "engine_options", "decompositions", "narrow_f64", "winograd")
 
 
 def backend(
@@ -40,11 +41,14 @@ def backend(
         raise LoweringError(f"unknown options {sorted(unknown)}; the options are {', '.join(_OPTIONS)}", "options")
     get_engine(options.get("engine", "xla"), options.get("engine_options"))
     compiler = aot_autograd(
-        fw_compiler=functools.partial(_compile_graph, options, True),
+        inference_compiler=functools.partial(_compile_graph, options, True),
+        # Coarser rounding would flip more activations that are near zero, and each flip changes gradients visibly.
+        fw_compiler=functools.partial(_compile_graph, {**options, "winograd": False}, True),
         bw_compiler=functools.partial(_compile_graph, options, False),
         partition_fn=min_cut_rematerialization_partition,
     )
-    return compiler(module, examples)
+    with without_gpu_kernels(examples):
+        return compiler(module, examples)
 
 
 def _compile_graph(options: Mapping[str, Any], is_forward: bool, module: fx.GraphModule, _: Sequence[Any]) -> Any:
@@ -110,6 +114,7 @@ class _CompiledGraph:
         program = dataclasses.replace(program, signature=signature)
         narrowing, table = TargetOptions(narrow_f64=options.get("narrow_f64", False)), options.get("decompositions")
         request = Request.to_run(options.get("engine"), None, (), table, narrowing, options.get("engine_options"))
+        request = dataclasses.replace(request, winograd=options.get("winograd", True))
         with request.reporting(program):
             self._function = request.compile(program)
 

@@ -65,6 +65,16 @@ def adapt(
     return call
 
 
+def on_own_devices(executable: Executable, signature: Signature) -> Executable:
+    """A GPU computes every result, those that eager gives on the host included."""
+
+    def call(arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        results = zip(executable(arguments), signature.results, strict=True)
+        return [x if slot.kind != "output" else x.to(slot.device) for x, slot in results]
+
+    return executable if signature.device.type == "cpu" else call
+
+
 def raising_failures(executable: Executable, messages: Sequence[str]) -> Executable:
     """Reads the leading result that `passes.checks` adds."""
 

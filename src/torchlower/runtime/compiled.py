@@ -77,8 +77,11 @@ class CompiledFunction:
 
     def _launch(self, executable: Executable, tensors: list[torch.Tensor]) -> list[Any]:
         if self._is_random:
-            tensors.append(torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device="cpu"))
+            tensors.append(self._key())
         return executable(tensors)
+
+    def _key(self) -> torch.Tensor:
+        return torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device="cpu")
 
     def _run_locked(
         self, executable: Executable, inputs: Sequence[Any], tensors: list[torch.Tensor], locks: Sequence[Any]

@@ -87,7 +87,7 @@ class HeldTensors:
 def _spans(values: Sequence[Any], first: int) -> list[Span]:
     spans = []
     for position, x in enumerate(values, first):
-        if isinstance(x, torch.Tensor) and x.numel():
+        if isinstance(x, torch.Tensor) and x.numel() and x.data_ptr():  # a spread tensor has no address
             start = x.data_ptr()
             spans.append((start, start + (x.nbytes if x.is_contiguous() else _strided_bytes(x)), position))
     return sorted(spans)

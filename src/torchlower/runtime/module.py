@@ -10,18 +10,20 @@ from typing import Any
 import torch
 
 from torchlower.capture.program import Program
-from torchlower.engines import TARGET_OF_ENGINE
-from torchlower.errors import LoweringError
+from torchlower.engines import TARGET_OF_ENGINE, Plan
+from torchlower.errors import LoweringError, needs_extra
 from torchlower.options import TargetOptions
-from torchlower.runtime.compiled import CompiledFunction, CompiledFunctions, Source
+from torchlower.runtime.compiled import CompiledFunctions, Source
 from torchlower.runtime.compiler import Compiler, EngineChoice
+from torchlower.runtime.in_place import held_arguments
 from torchlower.runtime.operation import Operation, portable_artifact
 from torchlower.runtime.pipeline import Function
 from torchlower.runtime.saved import saving
 from torchlower.runtime.saved.checkpoints import Checkpoint, require_values, with_checkpoint
 from torchlower.runtime.saved.entries import Entry, TextSource
+from torchlower.runtime.sharded.function import compiled_function
 from torchlower.signature import Signature
-from torchlower.targets import get_target
+from torchlower.targets import get_target, write_module
 from torchlower.targets.finite import without_infinities
 from torchlower.targets.text import Text
 from torchlower.torch_dialect import writing
@@ -47,9 +49,10 @@ class Contents:
     def of_functions(functions: Mapping[str, Function], target: str, options: TargetOptions) -> "Contents":
         dialect = get_target(target)
         legal = {name: dialect.legalize(function.graph, options) for name, function in functions.items()}
-        text, entries = dialect.write(legal, options), {name: Entry.of_graph(graph) for name, graph in legal.items()}
-        text = text if options.infinities else without_infinities(text)
         signatures = {name: function.signature for name, function in functions.items()}
+        text = write_module(target, legal, options, {name: each.partitioning() for name, each in signatures.items()})
+        text = text if options.infinities else without_infinities(text)
+        entries = {name: Entry.of_graph(graph) for name, graph in legal.items()}
         tensors = {name: function.tensors for name, function in functions.items()}
         return Contents(target, text, signatures, tensors, options, functions=dict(functions), entries=entries)
 
@@ -123,10 +126,23 @@ class Module:
         tensors = tensors if weights is None else with_checkpoint(self.signatures, tensors, weights)
         require_values(tensors)
         compiled = {
-            name: CompiledFunction(signature, tensors[name], self._source(name, choice))
+            name: compiled_function(signature, tensors[name], self._source(name, choice))
             for name, signature in self.signatures.items()
         }
         return next(iter(compiled.values())) if len(compiled) == 1 else CompiledFunctions(compiled)
+
+    def plan(self, function: str | None = None) -> Plan:
+        """Partitions and compiles a function for its mesh, which needs neither the devices nor the weights."""
+        function = function or ("main" if "main" in self.signatures else next(iter(self.signatures)))
+        if function not in self.signatures:
+            raise LoweringError(f"the module has no function '{function}'", "options")
+        signature = self.signatures[function]
+        if self.target != "stablehlo" or signature.symbols:
+            raise LoweringError("a plan needs StableHLO with static sizes", "options")
+        with needs_extra("xla", "a plan"):
+            from torchlower.engines.xla.plan import plan
+        types = [slot.type for slot in signature.arguments]
+        return plan(str(self), function, types, held_arguments(signature).updates, signature.mesh)
 
     def _source(self, name: str, choice: EngineChoice) -> Source:
         function, options = self.contents.functions.get(name), self.contents.options
@@ -134,5 +150,5 @@ class Module:
             return Compiler(function, choice, options)
         signature = self.contents.signatures[name]
         entry = self.contents.entries.get(name) or Entry.of_signature(signature)
-        entry = entry.with_checks(function.graph) if function and self.target == "stablehlo" else entry
+        entry = entry.with_checks(function.graph, signature) if function and self.target == "stablehlo" else entry
         return TextSource(self.contents.text, self.target, name, signature, entry, choice)

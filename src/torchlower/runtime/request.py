@@ -17,6 +17,8 @@ from torchlower.runtime.compiler import Compiler, EngineChoice
 from torchlower.runtime.limits import check_program
 from torchlower.runtime.module import TORCH_DIALECT, Contents, Module
 from torchlower.runtime.pipeline import Decompositions, Function, by_overload, decomposition_policy, to_function
+from torchlower.runtime.sharded.function import compiled_function
+from torchlower.runtime.sharded.placing import with_constants
 from torchlower.torch_dialect import contract
 
 
@@ -29,6 +31,8 @@ class Request:
     engine: str | None = None  # if the program is to be compiled, and not only lowered
     engine_options: Mapping[str, Any] | None = None
     tuned: bool = False
+    winograd: bool = True
+    constants: frozenset[str] = frozenset()  # weights that were captured as arguments only in order to be placed
     table: Decompositions | None = None  # the entries of the default table to apply, unless that is left to us
 
     @staticmethod
@@ -70,7 +74,8 @@ class Request:
     def function(self, program: Program) -> Function:
         if self.table:
             return to_function(self.raw(program), decomposition_policy(self.keep))
-        return to_function(program, decomposition_policy(self.keep, self.decompositions))
+        function = to_function(program, decomposition_policy(self.keep, self.decompositions))
+        return with_constants(function, self.constants) if self.constants else function
 
     def _contents(self, programs: Mapping[str, Program]) -> Contents:
         if self.target not in TORCH_DIALECT:
@@ -95,8 +100,9 @@ class Request:
     def compile(self, program: Program) -> CompiledFunction:
         if not self.tuned:
             return self.lower(program).compile(self.engine, engine_options=self.engine_options)
-        function, choice = self.function(program), EngineChoice(str(self.engine), self.engine_options)
-        return CompiledFunction(function.signature, function.tensors, Compiler(function, choice, self.options))
+        function = self.function(program)
+        choice = EngineChoice(str(self.engine), self.engine_options, winograd=self.winograd)
+        return compiled_function(function.signature, function.tensors, Compiler(function, choice, self.options))
 
     @contextlib.contextmanager
     def reporting(self, *programs: Program) -> Iterator[None]:

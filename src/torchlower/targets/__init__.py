@@ -2,10 +2,10 @@
 
 import importlib
 from collections.abc import Mapping
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 from torchlower.ir import Graph
-from torchlower.options import TargetOptions
+from torchlower.options import Partitioning, TargetOptions
 from torchlower.targets.text import Text
 
 
@@ -23,6 +23,18 @@ class Target(Protocol):
 
 
 _PACKAGES = {"stablehlo": "stablehlo", "linalg-on-tensors": "linalg", "tosa": "tosa"}
+
+
+def write_module(
+    target: str,
+    functions: Mapping[str, Graph],
+    options: TargetOptions,
+    partitionings: Mapping[str, Partitioning | None],
+) -> Text:
+    """Only StableHLO can say how a function lies on a mesh."""
+    if not any(partitionings.values()):
+        return get_target(target).write(functions, options)
+    return cast(Text, cast(Any, get_target(target)).write(functions, options, partitionings))
 
 
 def get_target(name: str) -> Target:

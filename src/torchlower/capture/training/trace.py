@@ -13,8 +13,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from torchlower import trees
+from torchlower.capture.gpu import without_gpu_kernels
 from torchlower.capture.graphs import aten, placeholders, plain_graph
 from torchlower.capture.locations import users_line
+from torchlower.capture.meta import derived_buffers
 from torchlower.capture.program import Program, Source, assemble, call_signature
 from torchlower.capture.recorder import TRACING_LOCK
 from torchlower.capture.sizes import Sizes
@@ -23,6 +25,7 @@ from torchlower.capture.training.hyperparameters import Guard, NumbersAsTensors
 from torchlower.capture.training.modules import standing_in
 from torchlower.capture.training.tracer import admitting_nested_compiles, record_users_lines
 from torchlower.errors import Location, LoweringError, Problem, UnsupportedError
+from torchlower.tensors import home_device, lacks_values
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,8 @@ def trace_step(
     """
     inputs, positional, leaves = batch
     names = [leaf for name, tree in inputs.items() for leaf in tree.leaf_names(name)]
-    sources = [Source("held", name, tensor, True) for name, tensor in {**held, **numbers}.items()]
+    derived = derived_buffers(recipe.model)
+    sources = [Source("held", name, derived.get(id(x), x), True) for name, x in {**held, **numbers}.items()]
     step = _Step(recipe, held, states, numbers, inputs, positional)
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
     try:
@@ -66,7 +70,7 @@ def trace_step(
             with mode:
                 fakes = [_fake(s.name, s.value, True) for s in sources]
                 fakes += [_fake(name, leaf, False) for name, leaf in zip(names, leaves, strict=True)]
-            with enable_python_dispatcher(), admitting_nested_compiles():
+            with enable_python_dispatcher(), admitting_nested_compiles(), without_gpu_kernels(fakes):
                 module = make_fx(step.run, tracing_mode="fake", _allow_non_fake_inputs=True)(*fakes)
     except Exception as error:
         reason = f"PyTorch could not trace the step: {type(error).__name__}: {error}"
@@ -84,9 +88,10 @@ def trace_step(
 
 
 def _fake(name: str, tensor: torch.Tensor, is_held: bool) -> torch.Tensor:
-    if tensor.layout != torch.strided or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    wraps = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and not lacks_values(tensor)
+    if tensor.layout != torch.strided or wraps:
         raise UnsupportedError(f"'{name}' is a sparse tensor or a subclass that wraps others; only dense ones train")
-    fake = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    fake = torch.empty(tensor.shape, dtype=tensor.dtype, device=home_device(tensor))
     if isinstance(tensor, torch.nn.Parameter) and is_held:
         return torch.nn.Parameter(fake, tensor.requires_grad)
     return fake.requires_grad_(tensor.requires_grad and tensor.is_leaf)
@@ -141,7 +146,7 @@ class _Step:
         self._copy_hooks()
         with standing_in(recipe.model, self._stand_in) as keep_assignments:
             result = recipe.loss_fn(recipe.model, *[batch.pop(name) for name in self.positional], **batch)
-            with torch.autocast("cpu", enabled=False):
+            with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
                 self._backward(result[0] if isinstance(result, tuple | list) and result else result)
                 self._adjust_gradients()
                 keep_assignments()

@@ -1,41 +1,66 @@
 """Rewrites that make a graph faster on one engine. The portable output of `lower` never has them.
 
-They are chosen by shape and engine, never by model.
+They are chosen by shape, engine and device, never by model.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torchlower.ir import Graph, Node, Value
+from torchlower.passes.inline import inline_composites
 from torchlower.passes.layout import channels_last
 from torchlower.passes.rewrite import Replacement, Rule, rewrite
 from torchlower.passes.simplify import simplify
-from torchlower.passes.tuning import convolution, products
+from torchlower.passes.tuning import convolution, gradients, products, winograd
 from torchlower.passes.tuning.affine import fold_affine
 from torchlower.passes.weight_layout import contract_weights_last
+
+
+@dataclass(frozen=True)
+class Tuned:
+    graph: Graph
+    xla_options: dict[str, Any]
 
 
 def _folded(graph: Graph) -> Graph:
     return simplify(graph, fold_limit=math.inf)
 
 
-def _first_of(rules: Sequence[Rule]) -> Rule:
+def _applying(graph: Graph, *rules: Rule) -> Graph:
+    """Gives each node to the first rule that takes it."""
+
     def rule(node: Node, operands: list[Value]) -> Replacement:
         return next((result for each in rules if (result := each(node, operands)) is not None), None)
 
-    return rule
+    return rewrite(graph, rule)
 
 
-def tune(graph: Graph, engine: str) -> Graph:
-    graph = fold_affine(_folded(graph))
+def _flat(graph: Graph) -> Graph:
+    return fold_affine(_folded(inline_composites(graph, lambda _: False)))
+
+
+def tune(graph: Graph, engine: str, *, on_cpu: bool = True, allow_winograd: bool = True) -> Tuned:
+    if not on_cpu:
+        return Tuned(_flat(graph), {})
     if engine != "xla":
-        return contract_weights_last(graph)
-    rules = [convolution.pointwise_as_dot, convolution.depthwise_as_shifts, convolution.window_as_shifts]
-    return _folded(rewrite(channels_last(graph), _first_of([*rules, products.weights_by_rows])))
+        return Tuned(contract_weights_last(_flat(graph)), {})
+    names = {node["name"] if node.op == "composite" else node.op for node in graph.walk()}
+    has_images = not names.isdisjoint(("conv", "conv_kernel_gradient"))
+    is_mostly_images = has_images and products.convolution_share(graph) > 0.5
+    graph = _for_images(graph, allow_winograd) if has_images else _flat(graph)
+    graph = _applying(graph, convolution.window_as_shifts, products.weights_by_rows)
+    options = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+    if is_mostly_images:
+        # XLA's fusion library is faster than its own code on a transformer's products, and slower on these.
+        options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_REDUCE"
+    return Tuned(_folded(graph), options)
 
 
-def xla_options(graph: Graph) -> dict[str, Any]:
-    """XLA's fusion library is faster than its own code on matrix products, and slower on convolutions."""
-    has_convolution = any(node.op == "conv" for node in graph.walk())
-    return {"xla_cpu_experimental_ynn_fusion_type": ""} if has_convolution else {}
+def _for_images(graph: Graph, allow_winograd: bool) -> Graph:
+    kernel_gradient = functools.partial(gradients.kernel_gradient_as_dot, winograd=allow_winograd)
+    graph = _flat(_applying(graph, kernel_gradient, gradients.pool_gradient_as_scatter))
+    graph = _folded(_applying(channels_last(graph, everywhere=True), convolution.transposed_as_phases))
+    tiled = [winograd.by_tiles, convolution.thin_stem_as_blocks] if allow_winograd else []
+    return _applying(graph, convolution.pointwise_as_dot, convolution.depthwise_as_shifts, *tiled)

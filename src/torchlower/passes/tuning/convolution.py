@@ -3,13 +3,13 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from torchlower.ir import Node, Shape, Value, ops, sizes
 from torchlower.ir.primitives import identity_of
 from torchlower.passes.rewrite import Replacement
 
-_MAX_UNROLLED_TAPS = 49
+MAX_UNROLLED_TAPS = 49
 _THIN_INPUT = 4  # channels; with so few, a strided convolution leaves most of each vector register unused
 
 
@@ -45,10 +45,46 @@ def depthwise_as_shifts(node: Node, operands: list[Value]) -> Replacement:
     if (
         kernel.shape[-2:] != (1, node["groups"])
         or not sizes.is_static(*window)
-        or math.prod(window) > _MAX_UNROLLED_TAPS
+        or math.prod(window) > MAX_UNROLLED_TAPS
     ):
         return None
     return functools.reduce(ops.add, (part * kernel[(*tap, 0)] for tap, part in _input_taps(node, x, window)))
+
+
+def interleave(phases: Mapping[tuple[int, ...], Value], strides: Sequence[int], extent: Shape) -> Value:
+    """The image whose pixels at each offset within the stride are given. Those of a missing offset are zero."""
+    like = next(iter(phases.values()))
+
+    def woven(prefix: tuple[int, ...]) -> Value:
+        if len(prefix) == len(strides):
+            return phases[prefix] if prefix in phases else ops.zeros_like(like)
+        axis = 1 + len(prefix)
+        stacked = ops.stack([woven((*prefix, offset)) for offset in range(strides[axis - 1])], axis + 1)
+        return ops.flatten(stacked, axis, axis + 1)
+
+    return ops.strided_slice(woven(()), [0] * like.rank, (like.shape[0], *extent, like.shape[-1]))
+
+
+def transposed_as_phases(node: Node, operands: list[Value]) -> Replacement:
+    """A convolution of an input that is spread out with zeros becomes a small one for each phase of its result."""
+    if node.op != "conv" or set(node["input_dilations"]) == {1} or {*node["strides"], *node["dilations"]} != {1}:
+        return None
+    (x, kernel), spread, extent = operands, node["input_dilations"], node.result.shape[1:-1]
+    if not (x.type.is_static and kernel.type.is_static) or math.prod(spread) > MAX_UNROLLED_TAPS:
+        return None
+    phases = {}
+    for phase in itertools.product(*map(range, spread)):
+        first = [(low - at) % step for (low, _), at, step in zip(node["padding"], phase, spread, strict=True)]
+        window = [len(range(a, size, step)) for a, size, step in zip(first, kernel.shape, spread, strict=False)]
+        if 0 not in window:
+            padding = []
+            for axis, step in enumerate(spread):
+                low = (node["padding"][axis][0] - phase[axis] - first[axis]) // step
+                padding.append((low, sizes.ceil_div(extent[axis], step) + window[axis] - 1 - x.shape[1 + axis] - low))
+            part = ops.strided_slice(kernel, [*first, 0, 0], (*window, *kernel.shape[-2:]), [*spread, 1, 1])
+            options = {"groups": node["groups"], "channels_last": True, "dtype": node["dtype"]}
+            phases[phase] = ops.conv(x, part, [1] * len(spread), padding, **options)
+    return interleave(phases, spread, extent)
 
 
 def _blocks_to_channels(x: Value, first: int, strides: Sequence[int]) -> Value:
@@ -63,7 +99,10 @@ def _blocks_to_channels(x: Value, first: int, strides: Sequence[int]) -> Value:
 
 
 def thin_stem_as_blocks(node: Node, operands: list[Value]) -> Replacement:
-    """A strided convolution on few channels becomes an unstrided one on blocks of pixels."""
+    """A strided convolution on few channels becomes an unstrided one on blocks of pixels.
+
+    The kernel is rounded up with zeros, so an infinity or NaN reaches one pixel further than it should.
+    """
     if node.op != "conv" or node["groups"] != 1 or {*node["dilations"], *node["input_dilations"]} != {1}:
         return None
     x, kernel = operands
@@ -71,7 +110,6 @@ def thin_stem_as_blocks(node: Node, operands: list[Value]) -> Replacement:
     if not kernel.type.is_static or x.shape[-1] > _THIN_INPUT or set(strides) != {2} or min(window) < 5:
         return None
     blocks = [sizes.ceil_div(size, 2) for size in window]
-    # The taps that round the kernel up are zeros, and go first so that they meet only what other taps meet too.
     extra = [2 * count - size for count, size in zip(blocks, window, strict=True)]
     kernel = ops.pad(kernel, [*extra, 0, 0], [0] * kernel.rank)
     low = [pair[0] + more for pair, more in zip(node["padding"], extra, strict=True)]
@@ -84,7 +122,7 @@ def thin_stem_as_blocks(node: Node, operands: list[Value]) -> Replacement:
 
 
 def window_as_shifts(node: Node, operands: list[Value]) -> Replacement:
-    if node.op != "window" or math.prod(node["window"]) > _MAX_UNROLLED_TAPS:
+    if node.op != "window" or math.prod(node["window"]) > MAX_UNROLLED_TAPS:
         return None
     (x,), combiner = operands, node["combiner"]
     low, high = zip(*node["padding"], strict=True)

@@ -1,7 +1,9 @@
 """Forms of matrix product that engines run faster."""
 
-from torchlower.ir import Node, Value, ops
+from torchlower.ir import Graph, Node, Size, Value, ops, sizes
 from torchlower.passes.rewrite import Replacement
+
+_MODERATE_SIZE = 64
 
 
 def weights_by_rows(node: Node, operands: list[Value]) -> Replacement:
@@ -14,12 +16,19 @@ def weights_by_rows(node: Node, operands: list[Value]) -> Replacement:
     return ops.dot_general(x, ops.transpose(weights, [1, 0]), (node["contract"][0], [0]), dtype=node["dtype"])
 
 
-def rows_merged(node: Node, operands: list[Value]) -> Replacement:
-    """A linear layer on a batch of sequences as a plain matrix product."""
-    if node.op != "dot_general" or node["batch"][0] or operands[0].rank <= 2 or operands[1].rank != 2:
-        return None
-    x, weights = operands
-    if node["contract"][0] != (x.rank - 1,):
-        return None
-    y = ops.dot_general(ops.flatten(x, 0, -2), weights, ([1], node["contract"][1]), dtype=node["dtype"])
-    return ops.reshape(y, node.result.shape)
+def convolution_share(graph: Graph) -> float:
+    """The share of the multiplications that convolutions do. A dynamic size counts as a moderate one."""
+    work = {"conv": 0, "dot_general": 0}
+    for node in graph.walk():
+        if node.op == "conv":
+            channels = node.result.shape[-1 if node["channels_last"] else 1]
+            work["conv"] += _typical(node.result.numel * node.operands[1].numel) // max(_typical(channels), 1)
+        elif node.op == "dot_general":
+            summed = sizes.product(node.operands[0].shape[axis] for axis in node["contract"][0])
+            work["dot_general"] += _typical(node.result.numel * summed)
+    return work["conv"] / max(sum(work.values()), 1)
+
+
+def _typical(size: Size) -> int:
+    values = {symbol: min(max(_MODERATE_SIZE, symbol.lower), symbol.upper) for symbol in sizes.symbols_in(size)}
+    return int(sizes.substitute(size, values))

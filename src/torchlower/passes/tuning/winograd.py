@@ -1,82 +1,113 @@
-"""Winograd's minimal filtering for 3x3 convolutions at stride 1.
+"""Winograd's minimal filtering for 3x3 convolutions at stride 1, and for their kernels' gradients.
 
-It needs a quarter to a half of the multiplications. Rounding differs from the direct sum by about 1e-5 of the output's
-scale for each layer, and an infinity or NaN in the input spreads over its whole tile.
+It needs a quarter to a half of the multiplications. Rounding differs from the direct sum by a few millionths of the
+output's scale for each layer, and an infinity or NaN in the input spreads over its whole tile.
 """
 
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
+from numpy.polynomial import polynomial
 
-from torchlower.ir import DType, Node, Value, ops, sizes
+from torchlower.ir import DType, Node, Shape, Size, Value, ops, sizes
 from torchlower.passes.rewrite import Replacement
 
-# By tile size: the transforms of the input (B^T), the kernel (G) and the output (A^T), from Lavin and Gray, 2016.
-_INPUT = {
-    2: [[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]],
-    4: [
-        [4, 0, -5, 0, 1, 0],
-        [0, -4, -4, 1, 1, 0],
-        [0, 4, -4, -1, 1, 0],
-        [0, -2, -1, 2, 1, 0],
-        [0, 2, -1, -2, 1, 0],
-        [0, 4, 0, -5, 0, 1],
-    ],
-}
-_KERNEL = {
-    2: np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2,
-    4: np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24,
-}
-_OUTPUT = {
-    2: np.array([[1, 1, 1, 0], [0, 1, -1, -1]]),
-    4: np.array([[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]]),
-}
+# The interpolation points by tile size. Points near 1 in size keep the transforms' coefficients, and so errors, small.
+_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 _MIN_CHANNELS = 32  # below this the transforms cost more than they save
-_MIN_TILES = {4: 32, 2: 32}  # rows of each product; with fewer, reading the larger weights takes longer than computing
+# Rows of each product, by tile size. With fewer, reading or making the larger weights takes longer than is saved.
+_MIN_TILES = {4: 48, 2: 48}
+_MIN_TILES_IN_TRAINING = {4: 192, 2: 192}
 
 
-def _tile_size(batch: int, height: int, width: int) -> int | None:
-    for tile, needed in _MIN_TILES.items():
-        if batch * sizes.ceil_div(height, tile) * sizes.ceil_div(width, tile) >= needed and min(height, width) >= tile:
-            return tile
-    return None
+@functools.cache
+def _matrices(tile: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Toom-Cook's transforms of the input, the kernel and the output. The last point is infinity."""
+    points = np.array(_POINTS[tile], float)
+    others = [np.delete(points, at) for at in range(len(points))]
+    inputs = [*(np.append(polynomial.polyfromroots(rest), 0) for rest in others), polynomial.polyfromroots(points)]
+    scales = np.array([np.prod(point - rest) for point, rest in zip(points, others, strict=True)])
+    kernel = np.vstack([np.vander(points, 3, increasing=True) / scales[:, None], np.eye(3)[-1]])
+    output = np.vstack([np.vander(points, tile, increasing=True), np.eye(tile)[-1]])
+    return np.array(inputs).round(12), kernel, output
 
 
-def _transform_axis(x: Value, axis: int, tile: int, count: int) -> Value:
-    """The input transform along one axis, stacked on a new first axis."""
-    parts = [ops.narrow(x, axis, offset, count, tile) for offset in range(tile + 2)]
-
-    def weighted(row: Sequence[int]) -> Value:
-        return functools.reduce(ops.add, (part * weight for part, weight in zip(parts, row, strict=True) if weight))
-
-    return ops.stack([weighted(row) for row in _INPUT[tile]], 0)
+def _in_both_axes(matrix: np.ndarray) -> Value:
+    return ops.constant(np.kron(matrix, matrix), DType.F32)
 
 
-def _transform_kernel(kernel: Value, tile: int) -> Value:
-    both = ops.constant(np.kron(_KERNEL[tile], _KERNEL[tile]), kernel.dtype)
-    return ops.dot_general(both, ops.flatten(kernel, 0, 1), ([1], [0]))
+def _weighted(parts: Sequence[Value], weights: Sequence[float]) -> Value:
+    return functools.reduce(ops.add, (part * float(w) for part, w in zip(parts, weights, strict=True) if w))
 
 
-def winograd(node: Node, operands: list[Value]) -> Replacement:
-    if node.op != "conv" or node["groups"] != 1 or operands[0].dtype is not DType.F32:
+@dataclass(frozen=True)
+class Tiling:
+    """The tiles of a channels-last result."""
+
+    tile: int
+    shape: Shape
+
+    @staticmethod
+    def of(x: Value, shape: Shape, kernel_is_constant: bool) -> "Tiling | None":
+        if x.dtype is not DType.F32 or not x.type.is_static or min(x.shape[-1], shape[-1]) < _MIN_CHANNELS:
+            return None
+        for tile, needed in (_MIN_TILES if kernel_is_constant else _MIN_TILES_IN_TRAINING).items():
+            if sizes.product(Tiling(tile, shape).grid) >= needed and min(shape[1:3]) >= tile:
+                return Tiling(tile, shape)
+        return None
+
+    @property
+    def grid(self) -> Shape:
+        return self.shape[0], *(sizes.ceil_div(size, self.tile) for size in self.shape[1:3])
+
+    @property
+    def _excess(self) -> list[Size]:
+        return [count * self.tile - size for count, size in zip(self.grid[1:], self.shape[1:3], strict=True)]
+
+    def _inputs(self, x: Value, padding: Sequence[tuple[Size, Size]]) -> Value:
+        """As [point, tile, channel]."""
+        high = [pair[1] + more for pair, more in zip(padding, self._excess, strict=True)]
+        x = ops.pad(x, [0, *(pair[0] for pair in padding), 0], [0, *high, 0])
+        for count in reversed(self.grid[1:]):  # each pass adds a first axis, so the rows come to be on axis 2 as well
+            parts = [ops.narrow(x, 2, offset, count, self.tile) for offset in range(self.tile + 2)]
+            x = ops.stack([_weighted(parts, row) for row in _matrices(self.tile)[0]], 0)
+        return ops.reshape(x, ((self.tile + 2) ** 2, -1, x.shape[-1]))
+
+    def _weights(self, kernel: Value) -> Value:
+        """As [point, in, out]. Folding would leave a constant's transform alone, since it is larger than the kernel."""
+        to_points = _matrices(self.tile)[1]
+        if constant := kernel.produced_by("constant"):
+            taps = constant["value"].reshape(9, *kernel.shape[2:])
+            return ops.constant(np.tensordot(np.kron(to_points, to_points).astype(taps.dtype), taps, 1))
+        return ops.dot_general(_in_both_axes(to_points), ops.flatten(kernel, 0, 1), ([1], [0]))
+
+    def convolve(self, x: Value, kernel: Value, padding: Sequence[tuple[Size, Size]]) -> Value:
+        products = ops.dot_general(self._inputs(x, padding), self._weights(kernel), ([2], [1]), ([0], [0]))
+        y = ops.dot_general(_in_both_axes(_matrices(self.tile)[2].T), ops.flatten(products, 1, 2), ([1], [0]))
+        y = ops.transpose(ops.reshape(y, (self.tile, self.tile, *self.grid, -1)), [2, 3, 0, 4, 1, 5])
+        y = ops.flatten(ops.flatten(y, 3, 4), 1, 2)
+        return ops.strided_slice(y, [0] * 4, self.shape)
+
+    def kernel_gradient(self, grad: Value, x: Value, padding: Sequence[tuple[Size, Size]]) -> Value:
+        """As [out, in, row, column]. The transformed input is the forward pass's, so it is computed once."""
+        _, to_points, from_points = _matrices(self.tile)
+        batch, rows, columns = self.grid
+        grad = ops.pad(grad, [0] * 4, [0, *self._excess, 0])
+        grad = ops.transpose(ops.reshape(grad, (batch, rows, self.tile, columns, self.tile, -1)), [2, 4, 0, 1, 3, 5])
+        at_points = ops.dot_general(_in_both_axes(from_points), ops.reshape(grad, (self.tile**2, -1)), ([1], [0]))
+        at_points = ops.unflatten(at_points, 1, (-1, self.shape[-1]))
+        products = ops.dot_general(at_points, self._inputs(x, padding), ([1], [1]), ([0], [0]))
+        total = ops.dot_general(ops.flatten(products, 1, 2), _in_both_axes(to_points), ([0], [0]))
+        return ops.reshape(total, (*products.shape[1:], 3, 3))
+
+
+def by_tiles(node: Node, operands: list[Value]) -> Replacement:
+    if node.op != "conv" or node["groups"] != 1 or operands[1].shape[:-2] != (3, 3):
         return None
     x, kernel = operands
-    plain = {*node["strides"], *node["dilations"], *node["input_dilations"]} == {1}
-    if not (plain and x.type.is_static and kernel.shape[:-2] == (3, 3) and min(kernel.shape[-2:]) >= _MIN_CHANNELS):
+    if {*node["strides"], *node["dilations"], *node["input_dilations"]} != {1} or not kernel.type.is_static:
         return None
-    batch, height, width, channels = node.result.shape
-    tile = _tile_size(batch, height, width)
-    if tile is None:
-        return None
-    rows, columns = sizes.ceil_div(height, tile), sizes.ceil_div(width, tile)
-    (top, bottom), (left, right) = node["padding"]
-    x = ops.pad(x, [0, top, left, 0], [0, bottom + rows * tile - height, right + columns * tile - width, 0])
-    transformed = _transform_axis(_transform_axis(x, 2, tile, columns), 2, tile, rows)
-    tiles = ops.reshape(transformed, ((tile + 2) ** 2, batch * rows * columns, x.shape[-1]))
-    products = ops.dot_general(tiles, _transform_kernel(kernel, tile), ([2], [1]), ([0], [0]))
-    both = ops.constant(np.kron(_OUTPUT[tile], _OUTPUT[tile]), x.dtype)
-    y = ops.dot_general(both, ops.flatten(products, 1, 2), ([1], [0]))
-    y = ops.transpose(ops.reshape(y, (tile, tile, batch, rows, columns, channels)), [2, 3, 0, 4, 1, 5])
-    y = ops.reshape(y, (batch, rows * tile, columns * tile, channels))
-    return ops.strided_slice(y, [0] * 4, node.result.shape)
+    tiling = Tiling.of(x, node.result.shape, bool(kernel.produced_by("constant")))
+    return tiling and tiling.convolve(x, kernel, node["padding"])

@@ -30,23 +30,23 @@ def open_safetensors(path: Path) -> Any:
         raise LoadError(f"{path} is truncated or not a safetensors file ({error}){hint}") from error
 
 
-def _shards(path: Path) -> list[Path]:
+def shards(path: Path) -> list[Path]:
     if path.is_dir():
         indexes, files = sorted(path.glob("*.safetensors.index.json")), sorted(path.glob("*.safetensors"))
         if len(indexes) == 1:
-            return _shards(indexes[0])
+            return shards(indexes[0])
         if not files:
             raise LoadError(f"the folder {path} holds no .safetensors file")
         return [path / "model.safetensors"] if path / "model.safetensors" in files else files
     if path.suffix.lower() != ".json":
         return [path]
     try:
-        shards = [path.parent / name for name in sorted(set(json.loads(path.read_bytes())["weight_map"].values()))]
+        files = [path.parent / name for name in sorted(set(json.loads(path.read_bytes())["weight_map"].values()))]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise LoadError(f"{path} is not the index of a sharded checkpoint ({error!r})") from error
-    if absent := [shard.name for shard in shards if not shard.is_file()]:
+    if absent := [shard.name for shard in files if not shard.is_file()]:
         raise LoadError(f"{path} lists shards that are not beside it: {listing(absent)}")
-    return shards
+    return files
 
 
 def _readers(checkpoint: Checkpoint) -> Readers:
@@ -56,7 +56,7 @@ def _readers(checkpoint: Checkpoint) -> Readers:
     if not isinstance(checkpoint, str | os.PathLike):
         return {name: reader for part in checkpoint for name, reader in _readers(part).items()}
     readers: Readers = {}
-    for shard in _shards(Path(checkpoint)):
+    for shard in shards(Path(checkpoint)):
         file = open_safetensors(shard)
         for name in file.keys():  # noqa: SIM118  (it is not a mapping)
             if name in readers:

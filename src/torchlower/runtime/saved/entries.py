@@ -6,18 +6,17 @@ from typing import Any
 
 import torch
 
-from torchlower.engines import Executable, get_engine
-from torchlower.errors import LoweringError
+from torchlower.engines import Executable
 from torchlower.ir import DType, Graph, TensorType, sizes
-from torchlower.options import TargetOptions
+from torchlower.options import Partitioning, TargetOptions
 from torchlower.passes.checks import assertions_as_result
 from torchlower.passes.rewrite import remove_dead_nodes
 from torchlower.runtime.arguments import Symbols
-from torchlower.runtime.boundary import adapt, raising_failures
+from torchlower.runtime.boundary import adapt, on_own_devices, raising_failures
 from torchlower.runtime.compiler import EngineChoice
 from torchlower.runtime.in_place import held_arguments
 from torchlower.signature import Signature
-from torchlower.targets import get_target
+from torchlower.targets import get_target, write_module
 from torchlower.targets.text import Text
 
 
@@ -38,14 +37,20 @@ class Entry:
     def of_signature(signature: Signature) -> "Entry":
         return Entry([slot.type for slot in signature.arguments], [slot.type for slot in signature.results])
 
-    def with_checks(self, graph: Graph) -> "Entry":
+    def with_checks(self, graph: Graph, signature: Signature) -> "Entry":
         """StableHLO cannot fail on data, so the program's assertions travel beside it, as a function of their own."""
         checked, failures = assertions_as_result(graph)
         if not failures:
             return self
         target, options = get_target("stablehlo"), TargetOptions(assertions=False)
         legal = target.legalize(remove_dead_nodes(replace(checked, results=checked.results[:1])), options)
-        return replace(self, checks=str(target.write({"main": legal}, options)), failures=failures)
+        text = write_module("stablehlo", {"main": legal}, options, {"main": _of_checks(signature)})
+        return replace(self, checks=str(text), failures=failures)
+
+
+def _of_checks(signature: Signature) -> Partitioning | None:
+    partitioning = signature.partitioning()
+    return partitioning and replace(partitioning, results=())
 
 
 class TextSource:
@@ -53,11 +58,11 @@ class TextSource:
         self, text: Text, target: str, name: str, signature: Signature, entry: Entry, choice: EngineChoice
     ) -> None:
         self._text, self._name, self._signature, self._entry = text, name, signature, entry
-        self._engine = get_engine(choice.name, choice.options)
-        if target not in self._engine.targets:
-            reads = ", ".join(self._engine.targets)
-            raise LoweringError(f"the engine '{choice.name}' reads {reads}, but the module is {target}", "engine")
-        self._in_place: dict[str, Any] = {"held": held_arguments(signature)} if choice.name == "xla" else {}
+        self._engine = choice.engine_for(target, signature)
+        self._loading: dict[str, Any] = {}
+        if choice.name == "xla":
+            self._loading = {"held": held_arguments(signature), "partitioning": signature.partitioning()}
+            self._loading["device"] = signature.device
         self.per_size = self._engine.static_only
 
     def __call__(self, symbols: Symbols) -> Executable:
@@ -66,11 +71,12 @@ class TextSource:
             [TensorType([sizes.substitute(size, symbols) for size in type.shape], type.dtype) for type in types]
             for types in (entry.arguments, entry.results)
         )
-        executable = self._engine.load(str(self._text), self._name, arguments, results, **self._in_place)
+        executable = self._engine.load(str(self._text), self._name, arguments, results, **self._loading)
         if entry.checks:
-            checks = self._engine.load(entry.checks, "main", arguments, [TensorType((), DType.I64)])
+            loading = {**self._loading, "held": None, "partitioning": _of_checks(self._signature)}
+            checks = self._engine.load(entry.checks, "main", arguments, [TensorType((), DType.I64)], **loading)
             executable = _in_turn(raising_failures(checks, entry.failures), executable)
-        return adapt(executable, self._signature, arguments, results)
+        return on_own_devices(adapt(executable, self._signature, arguments, results), self._signature)
 
 
 def _in_turn(first: Executable, second: Executable) -> Executable:

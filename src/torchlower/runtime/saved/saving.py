@@ -66,7 +66,7 @@ def _chunks(contents: "Contents", keys: Mapping[str, Any], values: Mapping[str, 
     for name, signature in contents.signatures.items():
         entry = contents.entries.get(name) or Entry.of_signature(signature)
         if contents.target == "stablehlo" and contents.options.assertions and name in contents.functions:
-            entry = entry.with_checks(contents.functions[name].graph)
+            entry = entry.with_checks(contents.functions[name].graph, signature)
         function = {"name": name, "signature": encode_signature(signature), "tensors": keys[name]}
         function["argument_types"] = list(map(encode_type, entry.arguments))
         function["result_types"] = list(map(encode_type, entry.results))

@@ -52,6 +52,8 @@ def _encode_slot(slot: Slot) -> dict[str, Any]:
         data["size"] = _encode_size(slot.size)
     if slot.checkpoint_names:
         data["checkpoint_names"] = slot.checkpoint_names
+    if slot.split:
+        data["split"] = slot.split
     return data
 
 
@@ -63,6 +65,7 @@ def _decode_slot(data: Any) -> Slot:
         data.get("number", False),
         _decode_size(data["size"]) if "size" in data else None,
         checkpoint_names=tuple(data.get("checkpoint_names", ())),
+        split=tuple(tuple(map(str, axes)) for axes in data.get("split", ())),
     )
 
 
@@ -77,6 +80,7 @@ def encode_signature(signature: Signature) -> dict[str, Any]:
             [_encode_size(each.left), each.relation, _encode_size(each.right), each.reason]
             for each in signature.requirements
         ],
+        **({"mesh": signature.mesh} if signature.mesh else {}),
     }
 
 
@@ -91,4 +95,5 @@ def decode_signature(data: Any) -> Signature:
             Requirement(_decode_size(left), _one_of(relation, get_args(Relation)), _decode_size(right), reason)
             for left, relation, right, reason in data["requirements"]
         ),
+        tuple((str(name), int(size)) for name, size in data.get("mesh", ())),
     )

@@ -11,7 +11,7 @@ from torchlower.capture.training.modules import tables
 from torchlower.capture.training.optimizers import first_states
 
 _SETTINGS = (bool, int, float, str, type(None))
-_traits = operator.attrgetter("shape", "dtype", "requires_grad")
+_traits = operator.attrgetter("shape", "dtype", "is_cpu", "requires_grad")
 
 
 class Snapshot:

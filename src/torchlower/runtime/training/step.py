@@ -4,7 +4,7 @@ import inspect
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,10 @@ from torchlower.runtime.compiled import CACHED_SIZES, CompiledFunction
 from torchlower.runtime.module import Module
 from torchlower.runtime.pipeline import Decompositions
 from torchlower.runtime.request import Request
+from torchlower.runtime.sharded.placing import require_xla
+from torchlower.runtime.sharded.training import StepSharding
 from torchlower.runtime.training.snapshot import Snapshot
+from torchlower.sharding import Sharding
 
 Batch = tuple[dict[str, trees.Tree], list[str], list[torch.Tensor]]
 
@@ -38,6 +41,8 @@ def train_step(
     before_update: Callable[[torch.nn.Module], object] | None = None,
     decompositions: Decompositions | None = None,
     engine_options: Mapping[str, Any] | None = None,
+    winograd: bool = True,
+    sharding: Sharding | None = None,
 ) -> "TrainStep":
     """Compiles `loss_fn(model, *batch)`, its backward pass and `optimizer.step()` into one program.
 
@@ -52,7 +57,9 @@ def train_step(
     if max_grad_norm is not None and not max_grad_norm > 0:
         raise ArgumentError(f"max_grad_norm must be positive, but is {max_grad_norm}")
     request = Request.to_run(engine, None, (), decompositions, TargetOptions(), engine_options)
-    return TrainStep(Recipe(model, optimizer, loss_fn, max_grad_norm, before_update), request)
+    require_xla(sharding, request.target)
+    recipe = Recipe(model, optimizer, loss_fn, max_grad_norm, before_update)
+    return TrainStep(recipe, replace(request, winograd=winograd), sharding)
 
 
 @dataclass
@@ -71,7 +78,9 @@ class _Variant:
 class TrainStep:
     """Called with a batch, it takes one step and returns what the loss function returned."""
 
-    def __init__(self, recipe: Recipe, request: Request) -> None:
+    def __init__(self, recipe: Recipe, request: Request, sharding: Sharding | None) -> None:
+        self._sharding = sharding
+        self._placing = None if sharding is None else StepSharding(sharding, recipe.model)
         self.compilations = 0
         self._recipe, self._request = recipe, request
         self._positional = _positional_names(recipe.loss_fn)
@@ -86,6 +95,9 @@ class TrainStep:
         optimizer, batch = self._recipe.optimizer, self._checked_batch(args, kwargs)
         with self._lock:
             snapshot = self._current_snapshot()
+            if self._placing:
+                names = [leaf for name, tree in batch[0].items() for leaf in tree.leaf_names(name)]
+                batch = batch[0], batch[1], self._placing.whole_batch(names, batch[2])
             variant = self._variant_for(snapshot, batch)
             with Uninterrupted():
                 result = variant.function.signature.outputs.build(iter(variant.function.run(batch[2])))
@@ -105,6 +117,7 @@ class TrainStep:
     ) -> Module:
         """The step as portable MLIR. Parameters, buffers, optimizer state and hyperparameters are named arguments."""
         request = Request.to_lower(target, keep, self._request.decompositions, TargetOptions(assertions))
+        require_xla(self._sharding, request.target)
         with self._lock:
             numbers = {name: _scalar(x, _number_dtype(request.target)) for name, x in self._read_options()[0].items()}
             snapshot = Snapshot(self._recipe.model, self._recipe.optimizer)  # with first states of the module's own
@@ -128,6 +141,11 @@ class TrainStep:
 
     def _current_snapshot(self) -> Snapshot:
         if self._snapshot is None or not self._snapshot.is_current():
+            if absent := [name for name, x in self._recipe.model.named_parameters() if x.is_meta]:
+                remedy = "give it values with torchlower.load_checkpoint"
+                raise ArgumentError(f"'{absent[0]}' is on the meta device, so the step can only be lowered; {remedy}")
+            if self._placing:
+                self._placing.keep_own_parts()
             self._snapshot = Snapshot(self._recipe.model, self._recipe.optimizer)
         return self._snapshot
 
@@ -146,7 +164,7 @@ class TrainStep:
             self._number_tensors[name].fill_(number)
             self._numbers[name] = number
         key = (
-            [(x.shape, x.dtype, x.requires_grad) for x in batch[2]],
+            [(x.shape, x.dtype, x.device, x.requires_grad) for x in batch[2]],
             list(batch[0].items()),
             batch[1],
             ambient_autocast(),
@@ -165,7 +183,10 @@ class TrainStep:
         return variant
 
     def _trace(self, snapshot: Snapshot, numbers: Mapping[str, torch.Tensor], batch: Batch) -> TracedStep:
-        return trace_step(self._recipe, snapshot.tensors, snapshot.states, numbers, batch)
+        traced = trace_step(self._recipe, snapshot.tensors, snapshot.states, numbers, batch)
+        return (
+            replace(traced, program=self._placing.place(traced.program, snapshot.states)) if self._placing else traced
+        )
 
     def _compile(self, key: Any, snapshot: Snapshot, numbers: Mapping[str, torch.Tensor], batch: Batch) -> _Variant:
         traced = self._trace(snapshot, numbers, batch)

@@ -113,6 +113,8 @@ class FunctionWriter(BlockWriter):
         self._depth = 2
         self.outer_symbols: dict[SizeSymbol, SSA] = {}  # those that a private function needs from its caller
         self.varying: set[Tensor] = set()  # those that depend on the module's arguments or on a loop's state
+        # Those that may lie in an argument's memory. IREE would do an `insert_slice` into one in place.
+        self.borrowed: set[Tensor] = set()
 
     def size(self, size: Size) -> SSA:
         return sizes.compute(size, self._size_leaf, self._combine_sizes)
@@ -165,7 +167,7 @@ class FunctionWriter(BlockWriter):
 
     def passed(self, tensor: Tensor) -> SSA:
         """The tensor as an argument of a block. IREE fails if one branch passes a constant and another does not."""
-        if tensor in self.varying or 0 in tensor.type.shape:
+        if (tensor in self.varying and tensor not in self.borrowed) or 0 in tensor.type.shape:
             return self.store(tensor)
         one, dtype = self.one_at_run_time(), tensor.type.dtype
 

@@ -21,10 +21,16 @@ def write(functions: Mapping[str, Graph], options: TargetOptions) -> Text:
     for name, graph in functions.items():
         w, arguments = FunctionWriter(module), _arguments(graph)
         w.varying.update(arguments)
+        if _has_updates(graph):
+            w.borrowed.update(x for at, x in enumerate(arguments) if at not in options.overwritten)
         _find_sizes(w, graph, arguments)
         _define(w, symbol(name), graph, arguments)
         assert not w.outer_symbols, f"no argument gives the sizes {listed(w.outer_symbols)}"
     return Text(["module {\n", *module.text.pieces, "}\n"])
+
+
+def _has_updates(graph: Graph) -> bool:
+    return any(node.op == "dynamic_update" for node in graph.walk())
 
 
 def _arguments(graph: Graph) -> list[Tensor]:
@@ -67,6 +73,7 @@ def _call(w: FunctionWriter, node: Node, name: str, operands: Sequence[SSA]) -> 
 def _composite(w: FunctionWriter, node: Node, *operands: Tensor) -> list[SSA]:
     """The function reads what sizes it can from its arguments, and takes any others as further arguments."""
     callee, arguments, name = FunctionWriter(w.module), _arguments(node["body"]), w.module.new_name(node["name"])
+    callee.borrowed.update(arguments if _has_updates(node["body"]) else ())
     for x in arguments:
         for axis, size in enumerate(x.type.shape):
             if isinstance(size, SizeSymbol) and size not in callee.known:

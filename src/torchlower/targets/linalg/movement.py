@@ -118,10 +118,27 @@ def _dynamic_slice(w: FunctionWriter, node: Node, x: Tensor, *starts: Tensor) ->
 
 
 @translates("dynamic_update")
-def _dynamic_update(w: FunctionWriter, node: Node, x: Tensor, update: Tensor, *starts: Tensor) -> SSA:
-    whole, part, shape = w.store(x), w.store(update), update.type.shape
-    box = _box(w, _clamped_starts(w, starts, x.type.shape, shape), shape, [1] * len(shape))
+def _dynamic_update(w: FunctionWriter, node: Node, x: Tensor, update: Tensor, *starts: Tensor) -> SSA | Tensor:
+    shape = update.type.shape
+    corner = _clamped_starts(w, starts, x.type.shape, shape)
+    if x in w.borrowed:
+        return Tensor(x.type, element=lambda body, at: _updated_element(body, at, x, update, corner))
+    whole, part, box = w.store(x), w.store(update), _box(w, corner, shape, [1] * len(shape))
     return w.assign(whole.type, f"tensor.insert_slice {part} into {whole}{box} : {part.type} into {whole.type}")
+
+
+def _updated_element(body: Body, at: Position, x: Tensor, update: Tensor, corner: Sequence[Size | SSA]) -> SSA:
+    source: list[Coordinate] = list(at)
+    inside, old = body.number(True, DType.BOOL), body.read(x, at)
+    windowed = [axis for axis, start in enumerate(corner) if isinstance(start, SSA)]
+    for axis in windowed:
+        start, last = corner[axis], body.size(update.type.shape[axis] - 1)
+        assert isinstance(start, SSA)
+        offset = body.apply("arith.subi", body.coordinate(at[axis]), start)
+        source[axis] = nearest = body.apply("arith.minsi", body.apply("arith.maxsi", offset, body.index(0)), last)
+        inside = body.apply("arith.andi", inside, body.compare("eq", nearest, offset))
+    extents = [update.type.shape[axis] for axis in windowed]
+    return body.unless_empty(extents, lambda: body.select(inside, body.read(update, source), old), old)
 
 
 @translates("concatenate")

@@ -16,6 +16,7 @@ Translation: TypeAlias = Callable[..., Translated]  # takes the function's write
 TRANSLATIONS: dict[str, Translation] = {}
 
 _FREE_TO_REPEAT = {"broadcast", "iota"}
+_ALWAYS_NEW = {"dot_general", "conv", "dynamic_update", "while", "cond"}  # any other may be folded to its operand
 _LONGEST_RECIPE = 64  # operations in a chain; writing one recurses
 
 
@@ -42,6 +43,8 @@ def write_nodes(w: FunctionWriter, graph: Graph, arguments: Sequence[Tensor]) ->
             tensors[value] = tensor if node in fused or node.op in _FREE_TO_REPEAT else w.stored(tensor)
             if any(tensors[operand] in w.varying for operand in node.operands):
                 w.varying.add(tensors[value])
+            if node.op not in _ALWAYS_NEW and any(tensors[operand] in w.borrowed for operand in node.operands):
+                w.borrowed.add(tensors[value])
     w.location = outer_location
     return [tensors[result] for result in graph.results]
 

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 
 from torchlower.ir import Graph, Node, sizes
 from torchlower.ir.sizes import SizeSymbol
-from torchlower.options import TargetOptions
+from torchlower.options import Partitioning, TargetOptions
+from torchlower.targets.stablehlo import sharding
 from torchlower.targets.stablehlo.exactness import divisions_before_a_step
 from torchlower.targets.stablehlo.operations import Operands, OperationWriter
 from torchlower.targets.stablehlo.sizes import SCALAR
@@ -14,12 +15,16 @@ from torchlower.targets.text import Text, quote, symbol
 from torchlower.targets.writer import SSA, attribute, declared, listed, tensor_type, types_of
 
 
-def write(functions: Mapping[str, Graph], options: TargetOptions) -> Text:
+def write(
+    functions: Mapping[str, Graph], options: TargetOptions, partitionings: Mapping[str, Partitioning | None] = {}
+) -> Text:
     writer = _FunctionWriter(options)
     writer.line("module {")
     with writer.indented():
+        for mesh in {each.mesh for each in partitionings.values() if each}:
+            writer.line(sharding.mesh(mesh))
         for name, graph in functions.items():
-            writer.function(name, graph)
+            writer.function(name, graph, partitioning=partitionings.get(name))
         while writer.pending:
             writer.function(*writer.pending.pop(0))
     writer.line("}")
@@ -47,18 +52,28 @@ def _symbols_of(graph: Graph) -> list[SizeSymbol]:
 
 class _FunctionWriter(OperationWriter):
     def __init__(self, options: TargetOptions) -> None:
-        super().__init__()
+        super().__init__(options.full_precision)
         self._options = options
         self._expansions = 0
         self.pending: list[tuple[str, Graph, list[SizeSymbol]]] = []
 
-    def function(self, name: str, graph: Graph, passed: Sequence[SizeSymbol] | None = None) -> None:
+    def function(
+        self,
+        name: str,
+        graph: Graph,
+        passed: Sequence[SizeSymbol] | None = None,
+        partitioning: Partitioning | None = None,
+    ) -> None:
         """A private function is given the sizes that it needs as leading arguments, which refinement removes."""
         self.known = ChainMap({size: self.fresh(SCALAR) for size in passed or ()})
         arguments = [SSA(f"%arg{i}", tensor_type(argument.type)) for i, argument in enumerate(graph.arguments)]
-        results = listed(tensor_type(result.type) for result in graph.results)
-        head = f"{'' if passed is None else 'private '}{symbol(name)}({declared([*self.known.values(), *arguments])})"
-        self.line(f"func.func {head} -> ({results}) {{")
+        takes = [declared([value]) for value in (*self.known.values(), *arguments)]
+        gives = [tensor_type(result.type) for result in graph.results]
+        if partitioning:
+            takes = sharding.annotated(takes, graph.arguments, partitioning.arguments)
+            gives = sharding.annotated(gives, graph.results, partitioning.results)
+        visibility = "" if passed is None else "private "
+        self.line(f"func.func {visibility}{symbol(name)}({listed(takes)}) -> ({listed(gives)}) {{")
         with self.indented():
             if passed is None:
                 self.bind_arguments(graph, arguments, self._options.assertions)
@@ -108,7 +123,10 @@ class _FunctionWriter(OperationWriter):
         described = f"name = {shown}, composite_attributes = {attributes}, decomposition = {symbol(name)}"
         return self.generic("stablehlo.composite", operands, _result_types(node), described)
 
-    def _write_custom_call(self, node: Node, operands: Operands, _: str) -> Sequence[SSA]:
+    def _write_custom_call(self, node: Node, operands: Operands, type: str) -> Sequence[SSA]:
+        if node["name"] == sharding.CONSTRAINT:
+            layout = sharding.layout(node["attributes"]["split"], node.result.rank)
+            return [self.assign(type, f"{sharding.CONSTRAINT} {operands[0]} {layout} : {type}")]
         config = attribute(node["attributes"])
         described = f"call_target_name = {quote(node['name'])}, api_version = 4 : i32, backend_config = {config}"
         return self.generic("stablehlo.custom_call", operands, _result_types(node), described)

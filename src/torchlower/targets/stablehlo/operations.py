@@ -1,6 +1,6 @@
 """The text of each primitive that has no region in the IR."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,8 +49,9 @@ def _is_static(node: Node) -> bool:
 class OperationWriter(SizeWriter):
     """Each `_write_<primitive>` takes the node, its operands and its result's type."""
 
-    def __init__(self) -> None:
+    def __init__(self, full_precision: Collection[str]) -> None:
         super().__init__()
+        self._full_precision = full_precision
         self.exact_divisions: set[Node] = set()
 
     def translate(self, node: Node, operands: Operands) -> SSA | Sequence[SSA]:
@@ -251,7 +252,12 @@ class OperationWriter(SizeWriter):
     def _write_dot_general(self, node: Node, operands: Operands, type: str) -> SSA:
         batch, contract = ([list(axes) for axes in node[name]] for name in ("batch", "contract"))
         batching = f", batching_dims = {batch[0]} x {batch[1]}" if batch[0] else ""
-        return self.call(type, "dot_general", operands, f"{batching}, contracting_dims = {contract[0]} x {contract[1]}")
+        contracting = f", contracting_dims = {contract[0]} x {contract[1]}"
+        precision = ", precision = [HIGHEST, HIGHEST]" * self._is_exact(node)
+        return self.call(type, "dot_general", operands, batching + contracting + precision)
+
+    def _is_exact(self, node: Node) -> bool:
+        return node.op in self._full_precision and node.operands[0].dtype is DType.F32
 
     def _write_conv(self, node: Node, operands: Operands, type: str) -> SSA:
         spatial = listed(range(len(node["strides"])))
@@ -264,9 +270,11 @@ class OperationWriter(SizeWriter):
             f"stride = {list(node['strides'])}, pad = {_pairs(node['padding'])}, "
             f"lhs_dilate = {list(node['input_dilations'])}, rhs_dilate = {list(node['dilations'])}"
         )
+        highest = "#stablehlo<precision HIGHEST>"
+        precision = f", precision_config = [{highest}, {highest}]" * self._is_exact(node)
         return self.assign(
             type,
             f"stablehlo.convolution({listed(operands)}) dim_numbers = {image}x{kernel}->{image}, window = {{{window}}} "
-            f"{{batch_group_count = 1 : i64, feature_group_count = {node['groups']} : i64}} "
+            f"{{batch_group_count = 1 : i64, feature_group_count = {node['groups']} : i64{precision}}} "
             f": ({types_of(operands)}) -> {type}",
         )

@@ -1,0 +1,72 @@
+"""Runs an executable on one CPU device, in PyTorch's own memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import torch
+
+from torchlower.engines import Held
+from torchlower.engines.xla.memory import Shared, abandon, from_buffer, readable, to_buffer, writable
+from torchlower.engines.xla.scratch import Scratch
+
+
+class HostExecutable:
+    def __init__(self, loaded: Any, device: Any, weights: list[Any], is_wide: bool, held: Held) -> None:
+        self._loaded, self._device, self._weights, self._is_wide = loaded, device, weights, is_wide
+        self._held = held
+        sizes = loaded.get_compiled_memory_stats()
+        results = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+        self._scratch = Scratch.for_call(sizes.temp_size_in_bytes, results)
+        self._bound: tuple[list[int], list[Shared | None]] = [], []  # the held tensors' addresses and buffers
+
+    def __call__(self, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        if not self._is_wide:
+            return self._run(arguments)
+        with jax.enable_x64(True):
+            return self._run(arguments)
+
+    def _run(self, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        device, count, buffers = self._device, self._held.count, list(self._weights)
+        if count:
+            shared = self._share(arguments[:count])
+            buffers += [s.buffer if s else to_buffer(x, device) for s, x in zip(shared, arguments, strict=False)]
+        for argument in arguments[count:]:
+            buffers.append(to_buffer(argument, device))
+        if self._held.updates:
+            return self._overwrite(arguments, shared, buffers)
+        return [from_buffer(shards[0]) for shards in self._execute(buffers)]
+
+    def _execute(self, buffers: list[Any]) -> Any:
+        if self._scratch is None:
+            return self._loaded.execute_sharded(buffers).disassemble_into_single_device_arrays()
+        with self._scratch:
+            return self._loaded.execute_sharded(buffers).disassemble_into_single_device_arrays()
+
+    def _share(self, tensors: Sequence[torch.Tensor]) -> list[Shared | None]:
+        addresses, shared = self._bound
+        if addresses != [Shared.losses, *map(torch.Tensor.data_ptr, tensors)]:
+            updates = self._held.updates
+            shared = [(writable if at in updates else readable)(x, self._device) for at, x in enumerate(tensors)]
+            self._bound = [Shared.losses, *map(torch.Tensor.data_ptr, tensors)], shared
+        return shared
+
+    def _overwrite(self, arguments: Sequence[torch.Tensor], shared: list[Any], buffers: list[Any]) -> list[Any]:
+        donated = [(at, result) for at, result in self._held.updates.items() if shared[at]]
+        try:
+            results = self._execute(buffers)
+            for at, result in donated:
+                shared[at].buffer = results[result][0]
+            results[0][0].block_until_ready()  # the results of one call become ready together
+        except BaseException as error:
+            if not any(buffers[len(self._weights) + at].is_deleted() for at, _ in donated):
+                raise
+            for at, _ in donated:
+                abandon(arguments[at])
+            raise RuntimeError(
+                f"the call failed while it was overwriting its state, which is no longer good and now holds NaN or 0; "
+                f"load a checkpoint before going on. The cause was {type(error).__name__}: {error}"
+            ) from error
+        for at, result in donated:
+            results[result] = arguments[at]
+        return [from_buffer(result[0]) if type(result) is list else result for result in results]

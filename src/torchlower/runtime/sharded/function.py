@@ -1,0 +1,41 @@
+"""The callable of a sharded program."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from torchlower.runtime.compiled import CompiledFunction, Source
+from torchlower.runtime.held import HeldTensors
+from torchlower.runtime.sharded import processes
+from torchlower.signature import Signature
+
+
+def compiled_function(signature: Signature, tensors: Mapping[str, torch.Tensor], source: Source) -> CompiledFunction:
+    return (ShardedFunction if signature.mesh else CompiledFunction)(signature, tensors, source)
+
+
+class ShardedFunction(CompiledFunction):
+    """Each process gives its own part of the inputs, and gets the whole outputs."""
+
+    def __init__(self, signature: Signature, tensors: Mapping[str, torch.Tensor], source: Source) -> None:
+        self._mesh = processes.mesh_for(signature.mesh, [torch.empty(0, device=signature.device)])
+        super().__init__(signature, tensors, source)
+
+    def _hold(self, tensors: Mapping[str, torch.Tensor]) -> HeldTensors:
+        slots = [slot for slot in self.signature.arguments if slot.kind in ("weight", "state")]
+        processes.require_equal(self._mesh, {slot.name: tensors[slot.name] for slot in slots})
+        processes.keep_own_parts(self._mesh, [(tensors[s.name], s.split) for s in slots if s.kind == "state"])
+        return super()._hold(tensors)
+
+    def _key(self) -> torch.Tensor:
+        """The first process's, since devices that hold the same value must draw the same numbers for it."""
+        return torch.tensor(self._mesh.from_everyone(super()._key().tolist())[0], dtype=torch.int32, device="cpu")
+
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        whole = [processes.as_whole(self._mesh, x, slot.split) for x, slot in zip(inputs, self._inputs, strict=True)]
+        results = super().run(whole)
+        for position, (given, spread) in enumerate(zip(inputs, whole, strict=True), len(self._held.tensors)):
+            if position in self._written and given is not spread:
+                given.detach().copy_(spread.parts.read())
+        return results

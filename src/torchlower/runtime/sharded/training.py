@@ -1,0 +1,48 @@
+"""How the tensors of a training step lie on a mesh."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from torchlower.capture.program import Program
+from torchlower.options import Split
+from torchlower.runtime.sharded import processes
+from torchlower.runtime.sharded.placing import named_parameters, place
+from torchlower.sharding import Sharding, input_splits, mesh_axes, parameter_splits
+
+States = Mapping[torch.Tensor, Mapping[str, Any]]
+
+
+def held_splits(sharding: Sharding, model: torch.nn.Module, states: States) -> dict[int, Split]:
+    """By `id`. Optimizer state of a parameter's shape lies as the parameter does."""
+    splits = parameter_splits(sharding, named_parameters(model))
+    for parameter, state in states.items():
+        for tensor in state.values():
+            if isinstance(tensor, torch.Tensor) and tensor.shape == parameter.shape:
+                splits[id(tensor)] = splits.get(id(parameter), ())
+    return splits
+
+
+class StepSharding:
+    def __init__(self, sharding: Sharding, model: torch.nn.Module) -> None:
+        self._sharding, self._model = sharding, model
+        held_splits(sharding, model, {})  # a wrong pattern should not wait for the first step
+
+    @property
+    def _mesh(self) -> Any:
+        return processes.mesh_for(mesh_axes(self._sharding), self._model.parameters())
+
+    def place(self, program: Program, states: States) -> Program:
+        return place(program, self._sharding, held_splits(self._sharding, self._model, states))
+
+    def whole_batch(self, names: Sequence[str], leaves: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        mesh, ranks = self._mesh, [(name, leaf.ndim) for name, leaf in zip(names, leaves, strict=True)]
+        splits = input_splits(self._sharding, ranks)
+        return [processes.as_whole(mesh, leaf, split) for leaf, split in zip(leaves, splits, strict=True)]
+
+    def keep_own_parts(self) -> None:
+        """Comes before the optimizer's first states are made, so that they are never whole."""
+        mesh, splits = self._mesh, held_splits(self._sharding, self._model, {})
+        processes.require_equal(mesh, dict(self._model.named_parameters()))
+        processes.keep_own_parts(mesh, [(x, splits.get(id(x), ())) for x in self._model.parameters()])

@@ -1,0 +1,175 @@
+"""A model and its optimizer on disk, in a form that does not depend on how they were sharded."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchlower.capture.meta import derived_buffers
+from torchlower.engines.interrupts import Uninterrupted
+from torchlower.engines.spread import SpreadTensor, become
+from torchlower.errors import ArgumentError, LoadError
+from torchlower.options import Split
+from torchlower.runtime.saved import pieces
+from torchlower.runtime.saved.checkpoints import listing
+from torchlower.runtime.sharded import processes
+from torchlower.runtime.sharded.training import held_splits
+from torchlower.sharding import Sharding, mesh_axes
+from torchlower.tensors import home_device
+
+_STATE = "optimizer.state"
+
+
+def save_checkpoint(
+    path: str | os.PathLike[str], model: torch.nn.Module, optimizer: torch.optim.Optimizer | None = None
+) -> None:
+    """Writes a folder. Every process of a sharded run calls it, and writes its own parts.
+
+    The checkpoint that the folder held stays whole until the new one is.
+    """
+    tensors, aliases, names = dict[str, torch.Tensor](), dict[str, str](), dict[int, str]()
+    for name, tensor in _model_tensors(model).items():
+        if names.setdefault(id(tensor), name) == name:
+            tensors[name] = tensor
+        else:
+            aliases[name] = names[id(tensor)]
+
+    def encode(value: Any, name: str) -> Any:
+        if isinstance(value, torch.Tensor):
+            tensors[name] = value
+            return {"tensor": name}
+        if isinstance(value, list | tuple):
+            return {type(value).__name__: [encode(item, f"{name}.{at}") for at, item in enumerate(value)]}
+        if not isinstance(value, bool | int | float | str | None):
+            raise ArgumentError(f"'{name}' is a {type(value).__name__}, which a checkpoint cannot hold")
+        return value
+
+    description: dict[str, Any] = {"aliases": aliases}
+    if optimizer is not None:
+        groups, states = [], {}
+        for at, group in enumerate(optimizer.param_groups):
+            members = [_name(names, parameter) for parameter in group["params"]]
+            options = {k: encode(v, f"optimizer.param_groups.{at}.{k}") for k, v in group.items() if k != "params"}
+            groups.append({"params": members, "options": options})
+            for name, parameter in zip(members, group["params"], strict=True):
+                if state := optimizer.state.get(parameter):
+                    states[name] = {key: encode(value, f"{_STATE}.{name}.{key}") for key, value in state.items()}
+        description["optimizer"] = {"groups": groups, "states": states}
+    if absent := [name for name, tensor in tensors.items() if tensor.is_meta]:
+        raise ArgumentError(f"{listing(absent)} cannot be saved, being on the meta device")
+    pieces.write(Path(path), tensors, description, processes.joined_mesh())
+
+
+def _model_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    entries = model.state_dict(keep_vars=True)
+    if others := [name for name, value in entries.items() if not isinstance(value, torch.Tensor)]:
+        raise ArgumentError(f"a checkpoint holds only tensors, and the model's state dict has {listing(others)}")
+    return dict(entries)
+
+
+def _name(names: dict[int, str], parameter: torch.Tensor) -> str:
+    if id(parameter) not in names:
+        raise ArgumentError(f"the optimizer has a parameter of shape {list(parameter.shape)} that the model does not")
+    return names[id(parameter)]
+
+
+def load_checkpoint(
+    path: str | os.PathLike[str],
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer | None = None,
+    *,
+    sharding: Sharding | None = None,
+) -> None:
+    """Reads what `save_checkpoint` wrote, or a model's weights from safetensors. The model may be on the meta device.
+
+    With `sharding`, each process reads only its own part of each tensor. A `LoadError` changes nothing.
+    """
+    reader = _Reader(pieces.Stored(Path(path)), model, sharding)
+    held: dict[int, tuple[torch.Tensor, list[str]]] = {}
+    for name, tensor in _model_tensors(model).items():
+        held.setdefault(id(tensor), (tensor, []))[1].append(name)
+    keys = {key: reader.key_of(names) for key, (_, names) in held.items()}
+    if absent := [held[key][1][0] for key, found in keys.items() if found is None]:
+        raise LoadError(f"the checkpoint {path} lacks {listing(absent)}; it has {listing(reader.stored.shapes, 3)}")
+    values = [(tensor, reader.like(str(keys[key]), tensor)) for key, (tensor, _) in held.items()]
+    derived = derived_buffers(model)
+    for name, buffer in model.named_buffers():
+        if buffer.is_meta and id(buffer) not in held:
+            if id(buffer) not in derived:
+                raise LoadError(f"'{name}' is on the meta device, and no checkpoint holds it; give it a value first")
+            values.append((buffer, derived[id(buffer)]))
+    try:
+        state = None if optimizer is None else reader.optimizer_state(optimizer, keys)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise LoadError(f"{path} is damaged: its optimizer cannot be read ({error!r})") from error
+    with Uninterrupted(), torch.no_grad():
+        for tensor, value in values:
+            if tensor.is_meta or isinstance(tensor, SpreadTensor) != isinstance(value, SpreadTensor):
+                become(tensor, value)
+            elif isinstance(tensor, SpreadTensor):
+                tensor.parts = value.parts  # type: ignore[attr-defined]
+            else:
+                tensor.copy_(value)
+        if optimizer is not None:
+            optimizer.load_state_dict(state)
+
+
+class _Reader:
+    def __init__(self, stored: pieces.Stored, model: torch.nn.Module, sharding: Sharding | None) -> None:
+        self.stored = stored
+        self._splits = {} if sharding is None else held_splits(sharding, model, {})
+        self._mesh = sharding and processes.mesh_for(mesh_axes(sharding), model.parameters())
+
+    def key_of(self, names: list[str]) -> str | None:
+        keys = (self.stored.description.get("aliases", {}).get(name, name) for name in names)
+        return next((key for key in keys if key in self.stored.shapes), None)
+
+    def _placement(self, tensor: torch.Tensor) -> tuple[Any, Split]:
+        if not self._mesh and isinstance(tensor, SpreadTensor):
+            return tensor.parts.mesh, tensor.parts.split
+        return self._mesh, self._splits.get(id(tensor), ())
+
+    def like(self, key: str, tensor: torch.Tensor) -> torch.Tensor:
+        """A value of the tensor's type, on its device, and cut as it is to be."""
+        if self.stored.shapes[key] != tuple(tensor.shape):
+            shapes = f"{list(tensor.shape)}, but the checkpoint has {list(self.stored.shapes[key])}"
+            raise LoadError(f"'{key}' must have shape {shapes}")
+        mesh, split = self._placement(tensor)
+        is_partial = mesh and mesh.is_partial(split)
+        part = self.stored.read(key, mesh.box(tensor.shape, split) if is_partial else None)
+        part = part.to(home_device(tensor), tensor.dtype)
+        return mesh.spread(part, split) if is_partial else part
+
+    def _decode(self, value: Any, parameter: torch.Tensor | None = None) -> Any:
+        match value:
+            case {"tensor": key} if parameter is not None and parameter.ndim:
+                follows = self.stored.shapes[key] == tuple(parameter.shape)
+                return self.like(key, parameter) if follows else self.stored.read(key)
+            case {"tensor": key}:
+                return self.stored.read(key)
+            case {"list": items}:
+                return [self._decode(item, parameter) for item in items]
+            case {"tuple": items}:
+                return tuple(self._decode(item, parameter) for item in items)
+        return value
+
+    def optimizer_state(self, optimizer: torch.optim.Optimizer, keys: dict[int, str | None]) -> dict[str, Any]:
+        """As `optimizer.state_dict()` gives it."""
+        saved = self.stored.description.get("optimizer")
+        if saved is None:
+            raise LoadError("the checkpoint holds no optimizer; leave it out to load the model alone")
+        members = [[keys.get(id(parameter)) for parameter in group["params"]] for group in optimizer.param_groups]
+        if list(map(set, members)) != [set(group["params"]) for group in saved["groups"]]:
+            raise LoadError("the optimizer's parameter groups are not those that the checkpoint was saved with")
+        groups, states, position = [], {}, 0
+        for group, stored in zip(optimizer.param_groups, saved["groups"], strict=True):
+            options = {key: self._decode(value) for key, value in stored["options"].items()}
+            if missing := optimizer.defaults.keys() - options.keys():
+                raise LoadError(f"the checkpoint is of another kind of optimizer, without {listing(sorted(missing))}")
+            groups.append({**options, "params": list(range(position, position + len(group["params"])))})
+            for parameter in group["params"]:
+                if state := saved["states"].get(keys[id(parameter)]):
+                    states[position] = {key: self._decode(value, parameter) for key, value in state.items()}
+                position += 1
+        return {"state": states, "param_groups": groups}

@@ -1,0 +1,80 @@
+import platform
+import resource
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import torchlower
+from tests.helpers import assert_matches
+from torchlower.engines import get_engine
+from torchlower.engines.xla import cluster, cuda
+from torchlower.options import TargetOptions
+from torchlower.runtime.compiler import full_precision_products
+from torchlower.runtime.pipeline import capture, to_function
+from torchlower.targets import stablehlo
+
+
+def outer(a, b):
+    """Its temporaries take 64 MiB."""
+    return (a @ b).relu() @ a
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators are left alone")
+def test_large_temporaries_are_not_faulted_in_on_every_call():
+    a, b = torch.randn(4096, 2), torch.randn(2, 4096)
+    fast = torchlower.compile(outer, (a, b), engine_options={"options": {"xla_cpu_experimental_ynn_fusion_type": ""}})
+    fast(a, b), fast(a, b)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    result = fast(a, b)
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < 1000  # of 16,384 pages
+    assert_matches(result, outer(a, b))
+    with ThreadPoolExecutor(2) as pool:
+        assert_matches(list(pool.map(fast, [a, a], [b, b])), [result, result])
+
+
+def test_precision_follows_pytorchs_settings():
+    assert full_precision_products() == {"dot_general"}
+    try:
+        torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = True, False
+        assert full_precision_products() == {"conv"}
+    finally:
+        torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = False, True
+
+
+def test_text_at_full_precision_runs():
+    model, x = torch.nn.Sequential(torch.nn.Conv1d(2, 3, 3), torch.nn.Linear(4, 2)), torch.randn(1, 2, 6)
+    options = TargetOptions(full_precision=frozenset({"conv", "dot_general"}))
+    graph = stablehlo.legalize(to_function(capture(model, (x,))).graph, options)
+    text = str(stablehlo.write({"main": graph}, options))
+    assert text.count("HIGHEST") == 4
+    run = get_engine("xla").load(text, "main", [graph.arguments[0].type], [graph.results[0].type])
+    assert_matches(run([x]), model(x))
+
+
+def test_the_gpus_executable_on_a_stand_in_device(monkeypatch):
+    """This checks its arguments and results. Streams and CUDA's memory need a GPU."""
+    monkeypatch.setattr(cuda, "xla_device", lambda _: cluster.own_cpu_devices(1)[0])
+    x = torch.arange(6)
+    module = torchlower.lower(lambda x: x * 2**40, x)
+    (argument,), (result,) = module.signature.arguments, module.signature.results
+    device = types.SimpleNamespace(type="cuda")
+    run = get_engine("xla").load(str(module), "main", [argument.type], [result.type], device=device)
+    assert torch.equal(run([x])[0], x * 2**40)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine may have the plug-in")
+def test_a_missing_cuda_plug_in_is_named():
+    with pytest.raises(ImportError, match=r"jax\[cuda"):
+        cluster.cuda_devices()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")
+def test_on_a_gpu():
+    model, x = torch.nn.Linear(64, 64).cuda(), torch.randn(8, 64, device="cuda")
+    fast = torchlower.compile(model, x)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)
+        late = torch.randn_like(x)
+        assert_matches(fast(late), model(late))

@@ -1,0 +1,142 @@
+"""Each tuning pass fires where it should, and keeps the answer."""
+
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import torchlower
+from tests.helpers import assert_matches
+from torchlower.ir.interpreter import interpret
+from torchlower.passes import tuning
+from torchlower.runtime.pipeline import capture, to_function
+
+aten = torch.ops.aten
+
+
+def tuned(model, *args, engine="xla", **options):
+    """The tuned graph, once the interpreter has shown that it agrees with eager."""
+    graph = tuning.tune(to_function(capture(model, args)).graph, engine, **options).graph
+    results = [torch.tensor(result.copy()) for result in interpret(graph, [x.numpy() for x in args])]
+    with torch.no_grad():
+        assert_matches(results, model(*args), 2e-5)
+    return graph
+
+
+def counts(graph):
+    return Counter(node.op for node in graph.walk())
+
+
+def only(graph, op):
+    (node,) = (node for node in graph.nodes if node.op == op)
+    return node
+
+
+def test_a_batch_norm_is_folded_and_activations_stay_channels_last():
+    norm = nn.BatchNorm2d(6).eval()
+    norm.running_var.uniform_(0.5, 2), norm.running_mean.normal_()
+    graph = tuned(nn.Sequential(nn.Conv2d(5, 6, 3), norm, nn.ReLU(), nn.Conv2d(6, 4, 3)), torch.randn(2, 5, 9, 8))
+    assert (counts(graph)["mul"], counts(graph)["transpose"]) == (0, 2)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Conv2d(8, 5, 1, 2, 1),
+        nn.Conv2d(8, 8, 3, 2, 1, groups=8),
+        nn.Conv2d(8, 8, (5, 3), 1, 2, dilation=2, groups=8),
+        nn.ConvTranspose2d(8, 3, 2, 2),
+        nn.ConvTranspose2d(8, 8, 3, 2, 1, 1, groups=8),
+        nn.MaxPool2d(3, 2, 1, ceil_mode=True),
+        nn.AvgPool2d(2, 1, 1),
+    ],
+    ids=str,
+)
+def test_layers_that_become_products_and_shifts(layer):
+    assert counts(tuned(layer, torch.randn(2, 8, 9, 10))).keys().isdisjoint(["conv", "window"])
+
+
+@pytest.mark.parametrize(
+    "geometry", [(3, 2, 1, 1), (4, 2, 1, 0), (1, 2, 0, 1), (5, 3, 4, 2), ((3, 2), (2, 3), (0, 1), (1, 0))], ids=str
+)
+def test_a_transposed_convolution_spreads_no_zeros(geometry):
+    graph = tuned(nn.ConvTranspose2d(6, 4, *geometry), torch.randn(2, 6, 5, 7))
+    assert all(set(node["input_dilations"]) == {1} for node in graph.nodes if node.op == "conv")
+    assert not any(any(node["interior"]) for node in graph.nodes if node.op == "pad")
+
+
+@pytest.mark.parametrize(
+    ("shape", "padding", "points"), [((2, 21, 18), 1, 36), ((1, 15, 16), 0, 16), ((3, 9, 8), 2, 16)]
+)
+def test_winograd_and_its_switch(shape, padding, points):
+    layer, x = nn.Conv2d(32, 40, 3, 1, padding), torch.randn(shape[0], 32, *shape[1:])
+    graph = tuned(layer, x)
+    assert "conv" not in counts(graph)
+    assert any(node.op == "constant" and node.result.shape == (points, 32, 40) for node in graph.nodes)
+    assert counts(tuned(layer, x, allow_winograd=False))["conv"] == 1
+
+
+def test_without_winograd_an_infinity_stays_where_eager_has_it():
+    model, x = nn.Sequential(nn.Conv2d(3, 32, 7, 2, 3), nn.Conv2d(32, 32, 3, 1, 1)), torch.randn(1, 3, 64, 64)
+    x[0, 0, 30, 31] = torch.inf
+    assert torch.equal(torchlower.compile(model, x, winograd=False)(x).isfinite(), model(x).isfinite())
+
+
+@pytest.mark.parametrize(("size", "padding"), [(7, 3), (6, 0), (5, 1)])
+def test_a_thin_stem_becomes_blocks(size, padding):
+    node = only(tuned(nn.Conv2d(3, 8, size, 2, padding), torch.randn(2, 3, 17, 20)), "conv")
+    assert (node["strides"], node.operands[0].shape[-1]) == ((1, 1), 12)
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel", "stride", "padding", "dilation", "groups"),
+    [
+        ((4, 32, 30, 27), (32, 32, 3, 3), 1, 1, 1, 1),
+        ((2, 4, 9, 8), (5, 4, 3, 2), 2, 1, 1, 1),
+        ((1, 4, 4, 4), (16, 4, 3, 3), 1, 2, 2, 1),
+        ((2, 6, 9, 8), (6, 1, 3, 3), 2, 1, 1, 6),
+        ((2, 4, 11), (5, 4, 3), 3, 0, 1, 1),
+    ],
+)
+def test_a_kernels_gradient_is_no_convolution(shape, kernel, stride, padding, dilation, groups):
+    x, weight = torch.randn(shape), torch.randn(kernel)
+    geometry = [*([n] * (x.ndim - 2) for n in (stride, padding, dilation)), False, [0] * (x.ndim - 2), groups]
+
+    def gradient(grad, x, weight):
+        return aten.convolution_backward(grad, x, weight, None, *geometry, [False, True, False])[1]
+
+    assert "conv" not in counts(
+        tuned(gradient, torch.randn_like(aten.convolution(x, weight, None, *geometry)), x, weight)
+    )
+
+
+def test_a_max_pools_gradient_is_one_scatter():
+    def gradient(x, weight):
+        x = functional.conv2d(x, weight).round()  # with ties
+        y, indices = functional.max_pool2d(x, 3, 2, 1, return_indices=True)
+        return aten.max_pool2d_with_indices_backward(y + 1, x, [3, 3], [2, 2], [1, 1], [1, 1], False, indices)
+
+    x, weight = torch.randint(-2, 3, (2, 3, 9, 8)).float(), torch.randint(-2, 3, (4, 3, 2, 2)).float()
+    assert counts(tuned(gradient, x, weight))["scatter"] == 1
+
+
+def test_constant_weights_lie_as_each_engine_reads_them():
+    layer, x = nn.Linear(12, 20), torch.randn(3, 12)
+    assert only(tuned(layer, x), "dot_general").operands[1].shape == (12, 20)
+    assert only(tuned(layer, x, engine="iree"), "dot_general").operands[1].shape == (20, 12)
+
+
+def test_xlas_options_follow_the_mix_of_work():
+    def options(model):
+        return tuning.tune(to_function(capture(model, (torch.ones(1, 4, 8, 8),))).graph, "xla").xla_options
+
+    assert "xla_cpu_experimental_ynn_fusion_type" in options(nn.Sequential(nn.Conv2d(4, 4, 3), nn.Linear(6, 2)))
+    assert "xla_cpu_experimental_ynn_fusion_type" not in options(nn.Sequential(nn.Conv2d(4, 4, 3), nn.Linear(6, 99)))
+
+
+def test_neither_a_gpu_nor_portable_text_gets_the_forms_for_a_cpu():
+    layer, x = nn.Conv2d(32, 32, 3, 1, 1), torch.randn(4, 32, 16, 16)
+    assert not only(tuned(layer, x, on_cpu=False), "conv")["channels_last"]
+    assert "dim_numbers = [b, f, 0, 1]x[o, i, 0, 1]" in str(torchlower.lower(layer, x))
