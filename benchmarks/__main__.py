@@ -1,18 +1,26 @@
-"""Runs the benchmarks, and prints their tables as Markdown."""
+"""Runs the benchmarks, prints their tables as Markdown, and plots the ratios."""
+
+import importlib
+from pathlib import Path
 
 import click
 
-from benchmarks import inference, linalg, lowering, workloads
+from benchmarks import plot, workloads
 
-SECTIONS = {"lowering": lowering.run, "inference": inference.run, "linalg": linalg.run}
+SECTIONS = ("inference", "training", "decoding", "start", "overhead", "lowering", "linalg")
 
 
 @click.command(help=__doc__)
-@click.argument("sections", nargs=-1, type=click.Choice(list(SECTIONS)))
+@click.argument("sections", nargs=-1, type=click.Choice(SECTIONS))
 @click.option("--model", "models", multiple=True, type=click.Choice(list(workloads.SIZES)), help="All by default.")
-def main(sections, models):
+@click.option("--plot", "path", type=Path, default="build/benchmarks.png", show_default=True)
+def main(sections, models, path):
+    results = {}
     for section in sections or SECTIONS:
-        SECTIONS[section](models or list(workloads.SIZES))
+        results[section] = importlib.import_module(f"benchmarks.{section}").run(models or list(workloads.SIZES))
+    if any(results.values()):
+        plot.save(results, path)
+        print(f"\nThe plot is in {path}.")
 
 
 if __name__ == "__main__":

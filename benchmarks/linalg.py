@@ -16,6 +16,7 @@ from torchlower.engines import get_engine
 @torch.no_grad()
 def run(names):
     print_heading("Linalg on IREE", "Model", "torch-mlir (ms)", "torchlower (ms)", "Ratio")
+    ratios = {}
     for name in names:
         sizes = workloads.SIZES[name][0]
         model, args = workloads.load(name), workloads.inputs(name, sizes)
@@ -34,5 +35,8 @@ def run(names):
         for side in sides.values():
             check_agreement(side(args), [model(*args)])
         times = race({label: functools.partial(side, args) for label, side in sides.items()})
-        ratio = f"{times['theirs'].median / times['ours'].median:.2f}x" if "theirs" in times else ""
+        if "theirs" in times:
+            ratios[name] = times["theirs"].median / times["ours"].median
+        ratio = f"{ratios[name]:.2f}x" if name in ratios else ""
         print_row(workloads.label(name, sizes), times.get("theirs", f"fails: {failure}"), times["ours"], ratio)
+    return ratios

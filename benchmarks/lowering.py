@@ -57,16 +57,17 @@ def lower_apart(side, target, name, destination=None):
 def run(names):
     columns = ("Model", "torch-mlir (s)", "torchlower (s)", "Ratio", "torch-mlir's peak memory", "torchlower's")
     print_heading("From model to StableHLO text", *columns)
-    ratios = []
+    ratios = {}
     for name in names:
         lower = functools.partial(lower_apart, target="stablehlo", name=name)
         (theirs, their_memory), (ours, our_memory) = lower("torch-mlir"), lower("torchlower")
         if theirs is None:
             print_row(name, f"fails: {their_memory}", f"{ours:.2f}", "", "", f"{our_memory:.1f}x")
             continue
-        ratios.append(theirs / ours)
+        ratios[name] = theirs / ours
         print_row(
-            name, f"{theirs:.1f}", f"{ours:.2f}", f"{ratios[-1]:.1f}x", f"{their_memory:.1f}x", f"{our_memory:.1f}x"
+            name, f"{theirs:.1f}", f"{ours:.2f}", f"{ratios[name]:.1f}x", f"{their_memory:.1f}x", f"{our_memory:.1f}x"
         )
     if ratios:
-        print_row("Geometric mean", "", "", f"{statistics.geometric_mean(ratios):.1f}x", "", "")
+        print_row("Geometric mean", "", "", f"{statistics.geometric_mean(ratios.values()):.1f}x", "", "")
+    return ratios

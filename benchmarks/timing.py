@@ -1,11 +1,13 @@
 """Timing in turns, and printing what was measured."""
 
+import functools
 import statistics
 import time
 from dataclasses import dataclass
 
 import torch
 
+import torchlower
 from torchlower import trees
 
 _SHORTEST_TURN = 0.02  # seconds
@@ -28,7 +30,7 @@ def _mean_time(function):
     return elapsed / calls
 
 
-def race(sides, seconds=4.0, min_rounds=7):
+def race(sides, seconds=3.0, min_rounds=5):
     """Times each side in turns. Each turn begins with untimed calls, while the last side's threads still spin."""
     times = {name: [] for name in sides}
     deadline = time.perf_counter() + seconds
@@ -38,6 +40,15 @@ def race(sides, seconds=4.0, min_rounds=7):
             times[name].append(_mean_time(function))
     quartiles = {name: statistics.quantiles(record) for name, record in times.items()}
     return {name: Timing(median, (high - low) / median) for name, (low, median, high) in quartiles.items()}
+
+
+@functools.cache
+def matmul_peak():
+    """Floating-point operations per second in a large product, by the faster of PyTorch and XLA."""
+    a, b = torch.randn(2, 1536, 1536)
+    compiled = torchlower.compile(lambda a, b: a @ b, (a, b))
+    times = race({"eager": lambda: a @ b, "xla": lambda: compiled(a, b)}, seconds=2)
+    return 2 * len(a) ** 3 / min(timing.median for timing in times.values())
 
 
 def check_agreement(actual, expected):
@@ -51,6 +62,11 @@ def check_agreement(actual, expected):
 
 def print_row(*cells):
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_means(label, first_column, rows):
+    if means := [statistics.geometric_mean(column) for column in zip(*rows, strict=True)]:
+        print_row(label, *[""] * (first_column - 1), *(f"{mean:.2f}x" for mean in means))
 
 
 def print_heading(title, *columns):

@@ -148,6 +148,32 @@ ZOO = {
                 },
             ),
             ("Wav2Vec2Model", waves, WAVES),
+            ("ConvBertModel", tokens, {**TEXT, "embedding_size": WIDTH, "conv_kernel_size": 3}),
+            ("FNetModel", lambda batch: {"input_ids": tokens(batch)["input_ids"]}, TEXT),
+            (
+                "XLNetModel",
+                tokens,
+                {"d_model": WIDTH, "n_layer": 1, "n_head": 4, "d_inner": 48, "vocab_size": VOCABULARY},
+            ),
+            ("FalconForCausalLM", tokens, {**TEXT, "alibi": True, "use_cache": False}),
+            ("OlmoeForCausalLM", tokens, {**EXPERTS, "num_experts": 4}),
+            ("RwkvForCausalLM", tokens, {**STATE_SPACE, "num_hidden_layers": 2}),
+            (
+                "LongT5Model",
+                token_pairs,
+                {**T5, "local_radius": 3, "encoder_attention_type": "transient-global", "global_block_size": 2},
+            ),
+            (
+                "PoolFormerModel",
+                images,
+                {**STAGES, "num_encoder_blocks": 2, "patch_sizes": [7, 3], "strides": [4, 2], "padding": [2, 1]},
+            ),
+            (
+                "UperNetForSemanticSegmentation",
+                images,
+                {"backbone_config": BACKBONE, "hidden_size": 8, "pool_scales": [1, 3], "use_auxiliary_head": False},
+            ),
+            ("WavLMModel", waves, WAVES),
             (
                 "WhisperForConditionalGeneration",
                 spectrograms,

@@ -29,7 +29,7 @@ def to_array(tensor: torch.Tensor) -> np.ndarray:
 
 def to_tensor(array: np.ndarray) -> torch.Tensor:
     """Copies only an array that is read-only or not contiguous."""
-    array = np.require(array, requirements="CW")
+    array = np.require(array, requirements=["C", "W"])
     dtype = DType.of(array)
     if dtype in _NOT_IN_NUMPY:
         return torch.from_numpy(array.view(integer_type(dtype.bits).numpy)).view(TORCH_DTYPES[dtype])

@@ -128,6 +128,12 @@ def test_constant_weights_lie_as_each_engine_reads_them():
     assert only(tuned(layer, x, engine="iree"), "dot_general").operands[1].shape == (20, 12)
 
 
+def test_iree_gets_products_of_patches():
+    model = nn.Sequential(nn.Conv2d(3, 6, 3, 2, 1), nn.Conv2d(6, 6, 3, groups=6), nn.ConvTranspose2d(6, 2, 3, 2))
+    found = counts(tuned(model, torch.randn(2, 3, 9, 8), engine="iree"))
+    assert (found["conv"], found["dot_general"]) == (0, 2)
+
+
 def test_xlas_options_follow_the_mix_of_work():
     def options(model):
         return tuning.tune(to_function(capture(model, (torch.ones(1, 4, 8, 8),))).graph, "xla").xla_options

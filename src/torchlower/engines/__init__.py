@@ -34,7 +34,7 @@ class Plan:
 
 
 class Executable(Protocol):
-    def __call__(self, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def __call__(self, arguments: Sequence[torch.Tensor], /) -> list[torch.Tensor]:
         """Runs on contiguous tensors, outside autograd.
 
         The results are ready. Each shares memory with nothing, or is the very argument that it was written over.

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +32,7 @@ def _scaled_complement() -> list[float]:
     def exact(points: np.ndarray) -> np.ndarray:
         return np.array([math.exp(x * x) * math.erfc(x) for x in 12 / (5 * points + 7)])
 
-    chebyshev = np.polynomial.chebyshev
+    chebyshev: Any = np.polynomial.chebyshev
     return [float(c) for c in chebyshev.cheb2poly(chebyshev.chebinterpolate(exact, 28))[::-1]]
 
 

@@ -44,7 +44,7 @@ class _Padder:
         return sizes.compute(
             size,
             lambda leaf: self._values[leaf] if leaf in self._values else ops.size_value(leaf),
-            lambda name, a, b: functions.get(name, getattr(ops, name, None))(a, b),
+            lambda name, a, b: (functions.get(name) or getattr(ops, name))(a, b),
         )
 
     def _interval(self, size: Size) -> tuple[Size, Size]:

@@ -49,10 +49,8 @@ def adapt(
     held = [size for slot in signature.arguments for size in (*slot.type.shape, slot.size or 0)]
     given, is_padded = sizes.symbols_in(*held), len(results) > len(signature.results)
 
-    def call(arguments_given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        tensors = executable(
-            [_narrowed(*each) for each in zip(signature.arguments, arguments_given, arguments, strict=True)]
-        )
+    def call(tensors: Sequence[torch.Tensor], /) -> list[torch.Tensor]:
+        tensors = executable([_narrowed(*each) for each in zip(signature.arguments, tensors, arguments, strict=True)])
         counts = iter(tensors[len(signature.results) :])
         outputs = []
         for slot, tensor in zip(signature.results, tensors, strict=False):

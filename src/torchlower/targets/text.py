@@ -38,7 +38,7 @@ def literal(number: object, dtype: DType) -> str:
         return str(int(array))
     if not np.isfinite(float(array)):
         return f"0x{int(array.view(f'u{array.itemsize}')):0{2 * array.itemsize}X}"
-    return np.format_float_scientific(array.astype(dtype.compute.numpy)[()], unique=True, trim="0")
+    return np.format_float_scientific(array.astype(dtype.compute.numpy).flat[0], unique=True, trim="0")
 
 
 def _nested(array: np.ndarray, dtype: DType) -> str:

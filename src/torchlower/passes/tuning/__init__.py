@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from torchlower.ir import Graph, Node, Value
+from torchlower.ir import DType, Graph, Node, Value
 from torchlower.passes.inline import inline_composites
 from torchlower.passes.layout import channels_last
 from torchlower.passes.rewrite import Replacement, Rule, rewrite
@@ -45,7 +45,7 @@ def tune(graph: Graph, engine: str, *, on_cpu: bool = True, allow_winograd: bool
     if not on_cpu:
         return Tuned(_flat(graph), {})
     if engine != "xla":
-        return Tuned(contract_weights_last(_flat(graph)), {})
+        return Tuned(contract_weights_last(_for_iree(_flat(graph))), {})
     names = {node["name"] if node.op == "composite" else node.op for node in graph.walk()}
     has_images = not names.isdisjoint(("conv", "conv_kernel_gradient"))
     is_mostly_images = has_images and products.convolution_share(graph) > 0.5
@@ -56,6 +56,13 @@ def tune(graph: Graph, engine: str, *, on_cpu: bool = True, allow_winograd: bool
         # XLA's fusion library is faster than its own code on a transformer's products, and slower on these.
         options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_REDUCE"
     return Tuned(_folded(graph), options)
+
+
+def _for_iree(graph: Graph) -> Graph:
+    operands = [operand for node in graph.walk() if node.op == "conv" for operand in node.operands]
+    if not operands or not all(x.type.is_static and x.dtype is DType.F32 for x in operands):
+        return graph
+    return _folded(_applying(channels_last(graph), convolution.depthwise_as_shifts, convolution.patches_as_dot))
 
 
 def _for_images(graph: Graph, allow_winograd: bool) -> Graph:

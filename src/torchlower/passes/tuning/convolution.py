@@ -1,4 +1,4 @@
-"""Forms of channels-last convolution and pooling that XLA runs faster on a CPU than the plain ones."""
+"""Forms of channels-last convolution and pooling that engines run faster on a CPU than the plain ones."""
 
 import functools
 import itertools
@@ -10,6 +10,7 @@ from torchlower.ir.primitives import identity_of
 from torchlower.passes.rewrite import Replacement
 
 MAX_UNROLLED_TAPS = 49
+_MAX_PATCH_ELEMENTS = 1 << 27
 _THIN_INPUT = 4  # channels; with so few, a strided convolution leaves most of each vector register unused
 
 
@@ -34,6 +35,18 @@ def pointwise_as_dot(node: Node, operands: list[Value]) -> Replacement:
     x, kernel = operands
     ((_, picked),) = _input_taps(node, x, kernel.shape[:-2])
     return ops.dot_general(picked, ops.reshape(kernel, kernel.shape[-2:]), ([-1], [0]), dtype=node["dtype"])
+
+
+def patches_as_dot(node: Node, operands: list[Value]) -> Replacement:
+    """IREE's matrix product is several times faster than its convolution."""
+    if node.op != "conv" or node["groups"] != 1 or math.prod(operands[1].shape[:-2]) > MAX_UNROLLED_TAPS:
+        return None
+    x, kernel = operands
+    if math.prod(node.result.shape[:-1]) * math.prod(kernel.shape[:-1]) > _MAX_PATCH_ELEMENTS:
+        return None
+    patches = ops.flatten(ops.concatenate([part for _, part in _input_taps(node, x, kernel.shape[:-2])], -1), 0, -2)
+    product = ops.dot_general(patches, ops.flatten(kernel, 0, -2), ([1], [0]), dtype=node["dtype"])
+    return ops.reshape(product, node.result.shape)
 
 
 def depthwise_as_shifts(node: Node, operands: list[Value]) -> Replacement:

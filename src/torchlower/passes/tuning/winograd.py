@@ -110,4 +110,4 @@ def by_tiles(node: Node, operands: list[Value]) -> Replacement:
     if {*node["strides"], *node["dilations"], *node["input_dilations"]} != {1} or not kernel.type.is_static:
         return None
     tiling = Tiling.of(x, node.result.shape, bool(kernel.produced_by("constant")))
-    return tiling and tiling.convolve(x, kernel, node["padding"])
+    return tiling.convolve(x, kernel, node["padding"]) if tiling else None

@@ -108,7 +108,7 @@ def load_checkpoint(
             if tensor.is_meta or isinstance(tensor, SpreadTensor) != isinstance(value, SpreadTensor):
                 become(tensor, value)
             elif isinstance(tensor, SpreadTensor):
-                tensor.parts = value.parts  # type: ignore[attr-defined]
+                tensor.parts = value.parts
             else:
                 tensor.copy_(value)
         if optimizer is not None:

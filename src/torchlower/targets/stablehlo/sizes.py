@@ -58,7 +58,7 @@ class SizeWriter(Writer):
 
     def _floor_div(self, dividend: Size, divisor: Size) -> SSA:
         a, b = self.size(dividend), self.size(divisor)
-        if not divisor.is_Integer and sizes.at_most(0, divisor):
+        if not sizes.is_static(sizes.normalize(divisor)) and sizes.at_most(0, divisor):
             b = self.apply("maximum", b, self.size(1))  # refinement would trap on an empty tensor's size
         if not (sizes.at_most(0, dividend) and sizes.at_most(0, divisor)):
             remainder = self.apply("remainder", self.apply("add", self.apply("remainder", a, b), b), b)
@@ -87,7 +87,7 @@ class SizeWriter(Writer):
         for symbol, size in plan.definitions:
             self.known[symbol] = self.size(size)
         for requirement in plan.requirements if assertions else ():
-            sides = [self.size(requirement.left), self.size(requirement.right)]
+            sides = self.size(requirement.left), self.size(requirement.right)
             holds = self.compare(COMPARISON_OF[requirement.relation], *sides)
             text = requirement.reason if any(map(_is_read, requirement.symbols)) else str(requirement)
             message = quote(text.replace("{", "(").replace("}", ")") + "; the two sides are {0} and {1}")
