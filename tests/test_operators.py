@@ -4,6 +4,7 @@ A new rule needs no new test: the entries that use its operator run it. `python 
 """
 
 import fnmatch
+import operator
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import torch
 from sweep.cases import entries, takes
 from sweep.judging import judge
 from sweep.results import PASS, SKIPPED
+from torchlower.aten import registry
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -76,3 +78,13 @@ def test_entry_agrees_with_eager(name, mode, backend, dtype):
         assert result.reason.startswith(KNOWN_GAPS[name])
         pytest.xfail(result.reason)
     assert result.status == PASS, result.reason
+
+
+def test_every_core_aten_operator_has_a_rule_or_a_decomposition():
+    """Functionalization replaces those that write."""
+    names = [name.removeprefix("aten::") for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+    overloads = [operator.attrgetter(name if "." in name else f"{name}.default")(torch.ops.aten) for name in names]
+    core = {overload for overload in overloads if torch.Tag.core in overload.tags and not overload._schema.is_mutable}
+    lowered = {*registry.RULES, *registry.DECOMPOSITIONS, *torch._decomp.decomposition_table}
+    assert len(core) > 180
+    assert not [overload for overload in core - lowered if not overload._can_decompose()]

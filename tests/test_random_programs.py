@@ -56,6 +56,7 @@ STEPS = {
     "select": lambda a, b, k: a.select(_axis(a, k), -1),
     "diagonal": lambda a, b, k: a.diagonal(k % 2),
     "unsqueeze": lambda a, b, k: a.unsqueeze(k % (a.ndim + 1)),
+    "select scatter": lambda a, b, k: a.select_scatter(a.select(_axis(a, k), 0) + 1, _axis(a, k), -1),
     "add in place": lambda a, b, k: a.add_(b.clone()),
     "copy in place": lambda a, b, k: a.copy_(b.abs().clone()),
     "fill in place": lambda a, b, k: a.masked_fill_(b > 1, k),
@@ -120,5 +121,6 @@ def test_a_few_programs(program):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("engines", "count"), [([], 600), (["xla", "iree"], 80)])
-def test_many_programs(engines, count):
+def test_many_programs(engines, count, monkeypatch):
+    monkeypatch.setattr("torchlower.engines.iree._SMALL", 1)  # so that IREE is lent these small tensors
     settings(max_examples=count)(given(programs)(lambda program: check(program, engines)))()

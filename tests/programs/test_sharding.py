@@ -2,6 +2,7 @@
 
 import copy
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import safetensors.torch
@@ -181,6 +182,14 @@ def test_a_failed_save_leaves_the_last_checkpoint_and_a_good_one_clears_up(saved
     (folder / "notes.txt").touch()
     torchlower.save_checkpoint(folder, model, optimizer)
     assert len(list(folder.iterdir())) == 3
+
+
+def test_writers_that_know_nothing_of_each_other_leave_a_whole_checkpoint(saved):
+    folder, model, _ = saved
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: torchlower.save_checkpoint(folder, model), range(16)))
+    torchlower.load_checkpoint(folder, fresh := network())
+    assert_matches(fresh.state_dict(), model.state_dict(), 0)
 
 
 def _edit(pattern, change):

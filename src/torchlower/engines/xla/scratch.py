@@ -14,6 +14,7 @@ import weakref
 from typing import Any
 
 _LEAST = 8 << 20  # bytes; glibc soon learns to keep smaller blocks
+_MOST = 8 << 30  # bytes; more than this is too much to hold between calls
 _BRICK = 120 << 10  # bytes; just under the least size that glibc maps
 _HEADER = 16  # bytes between neighbouring blocks
 _SLACK = 4 << 20  # bytes, for what else a call allocates before its temporaries
@@ -48,7 +49,7 @@ class Scratch:
     @classmethod
     def for_call(cls, temporaries: int, results: int) -> "Scratch | None":
         """All executables share one, as large as the largest needs. It is freed with the last of them."""
-        if _LIBC is None or temporaries < _LEAST:
+        if _LIBC is None or not _LEAST <= temporaries <= _MOST:
             return None
         scratch = (cls._shared and cls._shared()) or cls()
         cls._shared = weakref.ref(scratch)

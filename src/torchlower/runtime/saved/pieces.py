@@ -3,9 +3,10 @@
 import contextlib
 import json
 import math
+import os
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,24 +30,41 @@ def write(folder: Path, tensors: Mapping[str, torch.Tensor], description: Mappin
     files = [f"piece-{tokens[0]:08x}-{at}.safetensors" for at in range(len(tokens))]
     manifest = {"kind": _KIND, "format": _FORMAT, "files": files, **description}
     manifest["shapes"] = {name: list(tensor.shape) for name, tensor in tensors.items()}
-    with _together(everyone):
-        folder.mkdir(parents=True, exist_ok=True)
-        if (folder / MANIFEST).exists() and _KIND.encode() not in (folder / MANIFEST).read_bytes():
-            raise FileExistsError(f"{folder / MANIFEST} was not written by torchlower; choose another folder")
-        _write_own(folder / files[rank], tensors, rank)
-    with _together(everyone):
-        if rank == 0:
-            if not all((folder / name).exists() for name in files):
-                raise OSError(f"the processes do not share the folder {folder}")
-            with replacing(folder / MANIFEST) as draft:
-                draft.write_text(json.dumps(manifest), encoding="utf-8")
-            for path in folder.iterdir():
-                if _PIECE.fullmatch(path.name) and path.name not in files:
-                    path.unlink(missing_ok=True)
+    with contextlib.ExitStack() as cleanup:
+        with _together(everyone):
+            folder.mkdir(parents=True, exist_ok=True)
+            if rank == 0:
+                _lock(folder, cleanup)
+            if (folder / MANIFEST).exists() and _KIND.encode() not in (folder / MANIFEST).read_bytes():
+                raise FileExistsError(f"{folder / MANIFEST} was not written by torchlower; choose another folder")
+            _write_own(folder / files[rank], tensors, rank)
+        with _together(everyone):
+            if rank == 0:
+                _publish(folder, manifest)
+
+
+def _lock(folder: Path, cleanup: contextlib.ExitStack) -> None:
+    """Processes that are not joined may save at once, and each would clear away the other's piece."""
+    with contextlib.suppress(ImportError, OSError):  # not every system or file system has such locks
+        import fcntl
+
+        descriptor = os.open(folder, os.O_RDONLY)
+        cleanup.callback(os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+
+
+def _publish(folder: Path, manifest: Mapping[str, Any]) -> None:
+    if not all((folder / name).exists() for name in manifest["files"]):
+        raise OSError(f"the processes do not share the folder {folder}")
+    with replacing(folder / MANIFEST) as draft:
+        draft.write_text(json.dumps(manifest), encoding="utf-8")
+    for path in folder.iterdir():
+        if _PIECE.fullmatch(path.name) and path.name not in manifest["files"]:
+            path.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
-def _together(everyone: Any) -> Any:
+def _together(everyone: Any) -> Iterator[None]:
     """Waits for all processes, and fails in each if the block failed in any."""
     try:
         yield

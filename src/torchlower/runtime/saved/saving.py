@@ -18,6 +18,7 @@ from torchlower.runtime.saved import envelope
 from torchlower.runtime.saved.checkpoints import Tensors, open_safetensors
 from torchlower.runtime.saved.entries import Entry
 from torchlower.runtime.saved.schema import encode_signature, encode_type
+from torchlower.tensors import lacks_values
 
 if TYPE_CHECKING:
     from torchlower.runtime.module import Contents
@@ -56,7 +57,7 @@ def self_contained(contents: "Contents") -> Iterator[str]:
 
 def has_external_values(contents: "Contents") -> bool:
     weights = [(f, slot) for f, s in contents.signatures.items() for slot in s.arguments if slot.kind == "weight"]
-    absent = [slot for f, slot in weights if contents.tensors[f][slot.name].is_meta]
+    absent = [slot for f, slot in weights if lacks_values(contents.tensors[f][slot.name])]
     # All that a model on the meta device has is the few buffers that checkpoints leave out.
     return any(slot.checkpoint_names or not absent for _, slot in weights if slot not in absent)
 
@@ -77,7 +78,7 @@ def _chunks(contents: "Contents", keys: Mapping[str, Any], values: Mapping[str, 
 
 
 def _identity(tensor: torch.Tensor) -> Hashable:
-    if tensor.is_meta or not tensor.numel():
+    if lacks_values(tensor) or not tensor.numel():
         return id(tensor)
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
@@ -92,7 +93,7 @@ def _stored(tensors: Tensors) -> tuple[dict[str, dict[str, str]], dict[str, torc
                 continue
             key = key_of[_identity(tensor)] = f"{function}/{name}" if name in taken else name
             taken.add(key)
-            if not tensor.is_meta:
+            if not lacks_values(tensor):
                 value = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
                 value = torch.view_as_real(value) if value.is_complex() else value
                 stored[key] = value.clone() if value.untyped_storage().data_ptr() in storages else value
