@@ -106,9 +106,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     found = {column: [store.results[name, column] for name in names] for column in columns}
     for column, results in found.items():
         print(_totals(column, results))
+    reported = list(store.results.values() if options.write_docs else itertools.chain(*found.values()))
     if options.write_docs:
-        write_docs(list(store.results.values()), ROOT / "docs" / "operators.md")
-    return int(any(result.status == WRONG for results in found.values() for result in results))
+        write_docs(reported, ROOT / "docs" / "operators.md")
+    return int(any(result.status == WRONG for result in reported))
 
 
 if __name__ == "__main__":

@@ -50,7 +50,7 @@ def cholesky_ex(a: Value, *, upper: bool, check_errors: bool) -> tuple[Value, Va
     return m.triangle(m.adjoint(a) if upper else a, upper), info[..., 0, 0]
 
 
-@rule(aten.cholesky)
+@rule(*[aten.cholesky] if hasattr(aten, "cholesky") else [])  # PyTorch 2.14 has none
 def cholesky(a: Value, upper: bool) -> Value:
     return cholesky_ex(a, upper=upper, check_errors=True)[0]
 
