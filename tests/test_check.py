@@ -74,7 +74,7 @@ def test_wrong_text(monkeypatch):
 
 
 def test_a_wrong_tuning(monkeypatch):
-    monkeypatch.setattr(tuning, "tune", lambda graph, *_, **__: tanh_as_abs(graph))
+    monkeypatch.setattr(tuning, "tune", lambda graph, *_, **__: tuning.Tuned(tanh_as_abs(graph), {}))
     diverges("tuning")
 
 

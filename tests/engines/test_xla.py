@@ -25,7 +25,8 @@ def outer(a, b):
 def test_large_temporaries_are_not_faulted_in_on_every_call():
     a, b = torch.randn(4096, 2), torch.randn(2, 4096)
     fast = torchlower.compile(outer, (a, b), engine_options={"options": {"xla_cpu_experimental_ynn_fusion_type": ""}})
-    fast(a, b), fast(a, b)
+    for _ in range(5):  # a span may have to be made again
+        fast(a, b)
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     result = fast(a, b)
     assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < 1000  # of 16,384 pages
@@ -37,10 +38,11 @@ def test_large_temporaries_are_not_faulted_in_on_every_call():
 def test_precision_follows_pytorchs_settings():
     assert full_precision_products() == {"dot_general"}
     try:
-        torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = True, False
-        assert full_precision_products() == {"conv"}
+        torch.backends.cuda.matmul.allow_tf32 = True
+        with torch.backends.cudnn.flags(allow_tf32=False):
+            assert full_precision_products() == {"conv"}
     finally:
-        torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = False, True
+        torch.backends.cuda.matmul.allow_tf32 = False
 
 
 def test_text_at_full_precision_runs():

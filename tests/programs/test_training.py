@@ -333,6 +333,7 @@ def test_a_failed_assertion_keeps_donated_state():
 class Sabotaged:
     def __init__(self, loaded, sabotage):
         self.loaded, self.sabotage = loaded, sabotage
+        self.get_compiled_memory_stats = loaded.get_compiled_memory_stats
 
     def execute_sharded(self, buffers):
         results = self.loaded.execute_sharded(buffers)

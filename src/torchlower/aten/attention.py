@@ -95,7 +95,9 @@ def flash_attention_backward(
 ) -> tuple[Value, Value, Value]:
     weights = ops.exp(_scores(q, k, attn_mask, causal, scale) - log_total[..., None])
     weight_grads = grad @ ops.swap_axes(repeat_heads(v, q), -1, -2)
-    score_grads = weights * (weight_grads - ops.reduce_sum(grad * output, -1, keepdim=True)) * _factor(q, scale)
+    # This equals the sum of `grad * output`, but cancels exactly where one key has all the weight.
+    mean, total = (ops.reduce_sum(x, -1, keepdim=True) for x in (weights * weight_grads, weights))
+    score_grads = weights * (weight_grads - mean / ops.where(total > 0, total, 1)) * _factor(q, scale)
     k_grad = _sum_repeats(ops.swap_axes(score_grads, -1, -2) @ q, k.shape[-3])
     v_grad = _sum_repeats(ops.swap_axes(weights, -1, -2) @ grad, v.shape[-3])
     return score_grads @ repeat_heads(k, q), k_grad, v_grad

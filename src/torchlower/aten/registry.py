@@ -33,6 +33,11 @@ RULES: dict[Any, Rule] = {}
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
 
 
+def if_present(*names: str) -> list[Any]:
+    """Those of the ATen operators that this version of PyTorch has."""
+    return [getattr(aten, name) for name in names if hasattr(aten, name)]
+
+
 def _functional_overloads(operators: tuple[Any, ...]) -> Iterator[Any]:
     """A packet stands for its overloads that neither write nor take dimension names."""
     for operator in operators:

@@ -152,7 +152,7 @@ def import_graph(module: fx.GraphModule, *, guarded: bool = False, examples: Seq
 
 
 def import_plain_graph(graph: fx.Graph, *, guarded: bool = False) -> Program:
-    values = {node.name: node.meta.get("val") for node in placeholders(graph)}
+    values = {node.name: _traced_value(node) for node in placeholders(graph)}
     sources = [Source("constant") if value is None else Source("input", name) for name, value in values.items()]
     inputs = {name: trees.Tree("constant") if value is None else trees.LEAF for name, value in values.items()}
     results = [None if _is_none(result) else result for result in outputs(graph)]
@@ -161,6 +161,12 @@ def import_plain_graph(graph: fx.Graph, *, guarded: bool = False) -> Program:
     sizes = _declare_sizes(values.items(), {}, {})
     requirements = [] if guarded else _traced_requirements(graph, sizes)
     return assemble(graph, sources, call_signature(inputs, list(values), tree, requirements), sizes)
+
+
+def _traced_value(placeholder: fx.Node) -> Any:
+    """None for a Python constant, which the trace has put in place. PyTorch 2.14 records its value; 2.13 does not."""
+    value = placeholder.meta.get("val")
+    return None if isinstance(value, int | float | str) and not placeholder.users else value
 
 
 def _is_none(result: Any) -> bool:

@@ -44,6 +44,9 @@ _ELEMENT_TYPES = {
 _ALIGNMENT = 64  # bytes; IREE reads host memory in place only at such addresses
 _SMALL = 1 << 14  # bytes; a copy of less than this is cheaper than sharing
 _DIAGNOSTIC_LENGTH = 1500  # characters; a diagnostic may print a whole weight
+# IREE cannot pass a hoisted constant and a computed tensor to one argument of a block, and it gives some hoisted
+# constants the wrong size.
+_HOISTING_FAULT = re.compile("type mismatch for bb argument|of resource %__hoisted")
 _FAILED_ASSERTION = re.compile(r"FAILED_PRECONDITION; (.*?)(?:; \n|; $|$)", re.DOTALL)
 
 
@@ -98,8 +101,7 @@ class Engine:
             try:
                 code = _compile(text, flags)
             except LoweringError as error:
-                # IREE cannot pass a hoisted constant and a computed tensor to one argument of a loop or a branch.
-                if "type mismatch for bb argument" not in str(error):
+                if not _HOISTING_FAULT.search(str(error)):
                     raise
                 code = _compile(text, [*flags, "--iree-opt-const-expr-hoisting=false"])
             return _restore(code), lambda: code

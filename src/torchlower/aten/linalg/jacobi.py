@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from torchlower.aten.linalg import householder
 from torchlower.aten.linalg import matrices as m
-from torchlower.aten.registry import aten, prims, result_shape, rule
+from torchlower.aten.registry import aten, if_present, prims, result_shape, rule
 from torchlower.ir import Value, ops, sizes
 
 _MOST_SWEEPS = 40  # convergence is quadratic, and takes about log(n) + 4
@@ -129,6 +129,23 @@ def linalg_svd(a: Value, full: bool, with_vectors: bool, *, driver: str | None =
 
 
 rule(prims.svd)(lambda a, *, full_matrices: linalg_svd(a, full_matrices, True))
+
+
+@rule(*if_present("linalg_polar"))
+def polar(a: Value) -> tuple[Value, Value]:
+    u, values, v = svd(a, full=False)
+    return u @ m.adjoint(v), _from_eigenvectors(values, v)
+
+
+@rule(*if_present("linalg_matrix_sqrth"))
+def hermitian_square_root(a: Value) -> Value:
+    values, vectors = eigh(a)
+    return _from_eigenvectors(ops.sqrt(ops.maximum(values, 0)), vectors)
+
+
+def _from_eigenvectors(values: Value, vectors: Value) -> Value:
+    product = (vectors * values[..., None, :]) @ m.adjoint(vectors)
+    return (product + m.adjoint(product)) * 0.5
 
 
 @rule(aten.linalg_pinv.atol_rtol_tensor)

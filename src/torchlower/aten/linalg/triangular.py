@@ -1,7 +1,7 @@
 """Triangular systems, and the Cholesky factorization with its solvers."""
 
 from torchlower.aten.linalg import matrices as m
-from torchlower.aten.registry import aten, rule
+from torchlower.aten.registry import aten, if_present, rule
 from torchlower.ir import DType, Value, ops
 
 _NOT_POSITIVE_DEFINITE = "the factorization could not be completed because the input is not positive-definite"
@@ -50,7 +50,7 @@ def cholesky_ex(a: Value, *, upper: bool, check_errors: bool) -> tuple[Value, Va
     return m.triangle(m.adjoint(a) if upper else a, upper), info[..., 0, 0]
 
 
-@rule(*[aten.cholesky] if hasattr(aten, "cholesky") else [])  # PyTorch 2.14 has none
+@rule(*if_present("cholesky"))
 def cholesky(a: Value, upper: bool) -> Value:
     return cholesky_ex(a, upper=upper, check_errors=True)[0]
 

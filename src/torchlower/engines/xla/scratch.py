@@ -18,6 +18,7 @@ _MOST = 8 << 30  # bytes; more than this is too much to hold between calls
 _BRICK = 120 << 10  # bytes; just under the least size that glibc maps
 _HEADER = 16  # bytes between neighbouring blocks
 _SLACK = 4 << 20  # bytes, for what else a call allocates before its temporaries
+_DECOY = 16  # bricks in a hole before the span; small blocks go to the smallest hole that fits, and so spare the span
 _ATTEMPTS = 3  # spans to make before giving up, since long-lived blocks may settle in one
 
 
@@ -42,7 +43,7 @@ class Scratch:
 
     def __init__(self) -> None:
         self._size = self._extra = self._attempts = 0
-        self._blocks: list[int] = []  # the last of a span, which keeps the heap from shrinking
+        self._blocks: list[int] = []  # the span's two ends; the upper one keeps the heap from shrinking
         self._held: list[int] = []
         weakref.finalize(self, _free, self._held, self._blocks)
 
@@ -60,28 +61,36 @@ class Scratch:
 
     def __enter__(self) -> None:
         if threading.current_thread() is threading.main_thread():
-            is_due = not self._attempts or (not self._held and self._attempts < _ATTEMPTS)
             _free(self._held)
-            if is_due:
+            is_whole = self._attempts and self._hold(self._size + mmap.PAGESIZE)
+            _free(self._held)
+            if not is_whole and self._attempts < _ATTEMPTS:
                 self._attempts += 1
                 self._make_span(self._size + self._extra + _SLACK)
 
     def __exit__(self, *_: Any) -> None:
-        if threading.current_thread() is threading.main_thread() and self._blocks:
-            self._held.append(_LIBC.malloc(self._size + mmap.PAGESIZE) or 0)
-            if not 0 < self._held[-1] < _LIBC.sbrk(0):  # it was mapped, so the span is broken
-                _free(self._held)
+        """The call's results may lie right behind its temporaries, so the slack is not always there to hold."""
+        if threading.current_thread() is threading.main_thread() and not self._hold(self._size + _SLACK // 2):
+            self._hold(self._size)
+
+    def _hold(self, size: int) -> bool:
+        """Whether the heap had so much in one piece."""
+        self._held.append(_LIBC.malloc(size) or 0)
+        if not (is_in_heap := 0 < self._held[-1] < _LIBC.sbrk(0)):
+            _free(self._held)
+        return is_in_heap
 
     def _make_span(self, size: int) -> None:
         """Neighbouring blocks merge when they are freed. The first few may land in holes elsewhere."""
         _free(self._blocks)
-        bricks, run, needed = [_LIBC.malloc(_BRICK) or 0], 0, size // _BRICK + 1
+        length = size // _BRICK + 1
+        bricks, run, needed = [_LIBC.malloc(_BRICK) or 0], 0, length + _DECOY
         while run < needed and len(bricks) < 4 * needed + 4096 and bricks[-1]:
             bricks.append(_LIBC.malloc(_BRICK) or 0)
             run = run + 1 if bricks[-1] - bricks[-2] == _BRICK + _HEADER else 0
         if run == needed:
-            self._blocks.append(bricks.pop())
-            start = bricks[-needed] // mmap.PAGESIZE * mmap.PAGESIZE
+            self._blocks += bricks.pop(), bricks.pop(-length - 1)
+            start = self._blocks[1] // mmap.PAGESIZE * mmap.PAGESIZE
             _LIBC.madvise(start, self._blocks[0] - start, mmap.MADV_HUGEPAGE)
         _free(bricks)
 
