@@ -128,6 +128,12 @@ def test_constant_weights_lie_as_each_engine_reads_them():
     assert only(tuned(layer, x, engine="iree"), "dot_general").operands[1].shape == (20, 12)
 
 
+@pytest.mark.parametrize(("rows", "is_on_the_left"), [((2, 16), True), ((16,), True), ((17,), False), ((), False)])
+def test_large_weights_go_left_of_a_few_rows(rows, is_on_the_left):
+    product = only(tuned(nn.Linear(256, 300), torch.randn(*rows, 256)), "dot_general")
+    assert bool(product.operands[0].produced_by("constant")) == is_on_the_left
+
+
 def test_iree_gets_products_of_patches():
     model = nn.Sequential(nn.Conv2d(3, 6, 3, 2, 1), nn.Conv2d(6, 6, 3, groups=6), nn.ConvTranspose2d(6, 2, 3, 2))
     found = counts(tuned(model, torch.randn(2, 3, 9, 8), engine="iree"))
@@ -138,8 +144,10 @@ def test_xlas_options_follow_the_mix_of_work():
     def options(model):
         return tuning.tune(to_function(capture(model, (torch.ones(1, 4, 8, 8),))).graph, "xla").xla_options
 
-    assert "xla_cpu_experimental_ynn_fusion_type" in options(nn.Sequential(nn.Conv2d(4, 4, 3), nn.Linear(6, 2)))
-    assert "xla_cpu_experimental_ynn_fusion_type" not in options(nn.Sequential(nn.Conv2d(4, 4, 3), nn.Linear(6, 99)))
+    fusion = "xla_cpu_experimental_ynn_fusion_type"
+    assert options(nn.Sequential(nn.Conv2d(4, 4, 3), nn.AdaptiveAvgPool2d(1)))[fusion] == ""
+    assert options(nn.Sequential(nn.Conv2d(4, 4, 3), nn.GroupNorm(2, 4)))[fusion] == "LIBRARY_FUSION_TYPE_REDUCE"
+    assert fusion not in options(nn.Sequential(nn.Conv2d(4, 4, 3), nn.Linear(6, 99)))
 
 
 def test_neither_a_gpu_nor_portable_text_gets_the_forms_for_a_cpu():

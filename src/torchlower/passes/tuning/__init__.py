@@ -5,6 +5,7 @@ They are chosen by shape, engine and device, never by model.
 
 import functools
 import math
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,15 +47,18 @@ def tune(graph: Graph, engine: str, *, on_cpu: bool = True, allow_winograd: bool
         return Tuned(_flat(graph), {})
     if engine != "xla":
         return Tuned(contract_weights_last(_for_iree(_flat(graph))), {})
-    names = {node["name"] if node.op == "composite" else node.op for node in graph.walk()}
-    has_images = not names.isdisjoint(("conv", "conv_kernel_gradient"))
-    is_mostly_images = has_images and products.convolution_share(graph) > 0.5
-    graph = _for_images(graph, allow_winograd) if has_images else _flat(graph)
-    graph = _applying(graph, convolution.window_as_shifts, products.weights_by_rows)
+    names = Counter(node["name"] if node.op == "composite" else node.op for node in graph.walk())
+    convolutions = names["conv"] + names["conv_kernel_gradient"]
+    is_mostly_images = convolutions and products.convolution_share(graph) > 0.5
+    graph = _for_images(graph, allow_winograd) if convolutions else _flat(graph)
+    graph = _applying(graph, convolution.window_as_shifts, products.weights_on_the_left, products.weights_by_rows)
     options = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
     if is_mostly_images:
-        # XLA's fusion library is faster than its own code on a transformer's products, and slower on these.
-        options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_REDUCE"
+        # XLA's fusion library is faster than its own code on a transformer's products, and slower on these. It is
+        # faster on reductions too, but takes in every layer that feeds only a reduction, as before a global pool.
+        reductions = sum(node.op == "reduce" for node in graph.walk())
+        is_worth_it = 2 * reductions > max(convolutions, 2)
+        options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_REDUCE" if is_worth_it else ""
     return Tuned(_folded(graph), options)
 
 

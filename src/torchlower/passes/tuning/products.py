@@ -1,9 +1,26 @@
 """Forms of matrix product that engines run faster."""
 
-from torchlower.ir import Graph, Node, Size, Value, ops, sizes
+from torchlower.ir import DType, Graph, Node, Size, Value, ops, sizes
 from torchlower.passes.rewrite import Replacement
 
 _MODERATE_SIZE = 64
+_FEW_ROWS = range(16, 129, 16)  # whole vector registers; with more rows, packing the weights hardly counts
+_LARGE_WEIGHTS = 1 << 16  # elements
+
+
+def weights_on_the_left(node: Node, operands: list[Value]) -> Replacement:
+    """XLA packs a product's right side on every call. For a few rows, the transposed product packs far less."""
+    if node.op != "dot_general" or not operands[1].produced_by("constant") or node["batch"][0]:
+        return None
+    x, weights = operands
+    if weights.rank != 2 or node["contract"][0] != (x.rank - 1,) or x.dtype is not DType.F32 or not x.type.is_static:
+        return None
+    if sizes.product(x.shape[:-1]) not in _FEW_ROWS or weights.numel < _LARGE_WEIGHTS:
+        return None
+    weights = weights if node["contract"][1] == (1,) else ops.transpose(weights, [1, 0])
+    y = ops.dot_general(weights, ops.transpose(ops.flatten(x, 0, -2), [1, 0]), ([1], [0]), dtype=node["dtype"])
+    # XLA would fold a plain transpose into the product, and so undo this.
+    return ops.reshape(ops.transpose(ops.unflatten(y, 1, (2, -1)), [1, 2, 0]), node.result.shape)
 
 
 def weights_by_rows(node: Node, operands: list[Value]) -> Replacement:
