@@ -3,7 +3,7 @@
 import copy
 import functools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,11 +59,12 @@ class Case:
         """Copies with the same layout in memory, since an operator may write to them."""
         return [copy.deepcopy(tensor.detach()).requires_grad_(tensor.requires_grad) for tensor in self.tensors]
 
-    def in_float32(self) -> "Case":
-        """The same sample, with its 16-bit floats widened."""
+    def widened(self, dtypes: Mapping[torch.dtype, torch.dtype]) -> "Case":
+        """The same sample in wider types."""
         wide = Case(self.entry, self.sample, self.number)
         wide.tensors = [
-            x.detach().float().requires_grad_(x.requires_grad) if x.dtype in NARROW_FLOATS else x for x in self.tensors
+            x.detach().to(dtypes[x.dtype]).requires_grad_(x.requires_grad) if x.dtype in dtypes else x
+            for x in self.tensors
         ]
         return wide
 

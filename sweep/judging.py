@@ -13,7 +13,7 @@ import torch
 
 from sweep.cases import NARROW_FLOATS, Case, entries, seeded_cases, takes
 from sweep.comparison import DEFAULT_TOLERANCE, TOLERANCES, Tensors, difference
-from sweep.modes import MODES, Batch, UntraceableError
+from sweep.modes import MODES, Batch, Gradient, UntraceableError
 from sweep.results import CRASH, PASS, REFUSED, SEVERITY, SKIPPED, WRONG, Column, Result
 from torchlower.errors import LoweringError
 
@@ -61,16 +61,25 @@ def _run(item: Batch | _Verdict, backend: str, tolerance: float) -> list[_Verdic
     verdicts = []
     for position, (case, ours, theirs) in enumerate(observed):
         reason = difference(ours, theirs, tolerance, values=case.deterministic)
-        if reason and any(x.dtype in NARROW_FLOATS for x in theirs) and not difference(ours, theirs, 0, values=False):
-            reason = _rounded_once(item, position, ours, tolerance) and reason
+        if reason and (wider := _wider_types(item, theirs)) and not difference(ours, theirs, 0, values=False):
+            reason = _rounded_once(item, position, ours, tolerance, wider) and reason
         verdicts.append(_Verdict(case, WRONG if reason else PASS, reason or ""))
     return verdicts
 
 
-def _rounded_once(item: Batch, position: int, ours: Tensors, tolerance: float) -> str | None:
-    """The difference from eager in float32. Some of eager's 16-bit kernels round every partial sum, and we do not."""
+def _wider_types(item: Batch, results: Tensors) -> dict[torch.dtype, torch.dtype]:
+    """Where eager's own rounding can exceed the bound: in 16-bit partial sums, and in gradients that cancel."""
+    if any(x.dtype in NARROW_FLOATS for x in results):
+        return dict.fromkeys(NARROW_FLOATS, torch.float32)
+    return {torch.float32: torch.float64} if isinstance(item, Gradient) else {}
+
+
+def _rounded_once(
+    item: Batch, position: int, ours: Tensors, tolerance: float, wider: dict[torch.dtype, torch.dtype]
+) -> str | None:
+    """The difference from eager in wider types."""
     wide = copy.copy(item)
-    wide.cases = [case.in_float32() for case in item.cases]
+    wide.cases = [case.widened(wider) for case in item.cases]
     try:
         precise = wide.expected()[position]
     except RuntimeError as error:

@@ -101,7 +101,7 @@ class Gradient:
         if not (flat_outputs and flat_wanted):
             raise UntraceableError("no output has a gradient")
         generator = torch.Generator().manual_seed(0)
-        weights = [torch.randn(y.shape, generator=generator, dtype=y.dtype) for y in flat_outputs]
+        weights = [_drawn_like(y, generator) for y in flat_outputs]
         grads: Iterator[Any] = iter(torch.autograd.grad(flat_outputs, flat_wanted, weights, materialize_grads=True))
         return [[*ys, *itertools.islice(grads, len(xs))] for ys, xs in zip(outputs, wanted, strict=True)]
 
@@ -111,6 +111,11 @@ class Gradient:
     def actual(self, backend: str) -> list[Tensors]:
         self._runners[:] = map(functools.partial(backends.load, backend=backend, tune=True), self.functions)
         return self._observe(self._traced)
+
+
+def _drawn_like(y: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """The same values at every precision."""
+    return torch.randn(y.shape, generator=generator, dtype=torch.cfloat if y.is_complex() else torch.float).to(y.dtype)
 
 
 def _is_differentiable(output: Any) -> bool:

@@ -100,5 +100,6 @@ def run_isolated(tasks: Iterable[Task], jobs: int, timeout: float) -> Iterator[R
                 else:
                     worker.stop()
     finally:
+        gc.unfreeze()
         for worker in busy + idle:
             worker.stop()
