@@ -11,6 +11,12 @@ Tensors = Sequence[torch.Tensor]
 
 TOLERANCES = {torch.float64: 1e-7, torch.complex128: 1e-7, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 DEFAULT_TOLERANCE = 1e-3
+# In float64, eager's values of these are up to 3e-6 from the true ones. The tests hold ours to mpmath's.
+_INEXACT_IN_EAGER = ("special.airy_ai", "special.bessel_")
+
+
+def tolerance_of(entry: str, dtype: torch.dtype) -> float:
+    return DEFAULT_TOLERANCE if entry.startswith(_INEXACT_IN_EAGER) else TOLERANCES.get(dtype, DEFAULT_TOLERANCE)
 
 
 def _top_k(case: Case, outputs: Tensors) -> Tensors:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from sweep.cases import NARROW_FLOATS, Case, entries, seeded_cases, takes
-from sweep.comparison import DEFAULT_TOLERANCE, TOLERANCES, Tensors, difference
+from sweep.comparison import Tensors, difference, tolerance_of
 from sweep.modes import MODES, Batch, Gradient, UntraceableError
 from sweep.results import CRASH, PASS, REFUSED, SEVERITY, SKIPPED, WRONG, Column, Result
 from torchlower.errors import LoweringError
@@ -116,7 +116,7 @@ def _summary(name: str, column: Column, verdicts: Iterable[_Verdict], seconds: f
 def judge(name: str, mode: str, dtype: str, backends: Sequence[str], limit: int | None = None) -> Iterator[Result]:
     """One result for each back end, in order. The interpreter runs `limit` samples, and an engine the first two."""
     start, entry, element_type = _cpu_seconds(), entries()[name], getattr(torch, dtype)
-    tolerance = TOLERANCES.get(element_type, DEFAULT_TOLERANCE)
+    tolerance = tolerance_of(name, element_type)
     if not takes(entry, element_type, mode == "gradient"):
         yield from (Result(name, Column(mode, dtype, backend), SKIPPED) for backend in backends)
         return

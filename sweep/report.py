@@ -31,7 +31,8 @@ _METHOD = """\
   be in the same places. A float may differ by 1e-3 of its own size, or of a tenth of its tensor's median size (at
   least 0.01) if that is more. The bound is 1e-7 for `float64`, 1e-2 for `float16` and 5e-2 for `bfloat16`.
   Some of eager's 16-bit kernels round every partial sum, so a 16-bit result may agree with eager in `float32` instead.
-  A gradient may agree with eager in `float64` instead: for attention, eager's two precisions differ by more than the bound.
+  Eager's Airy function and Bessel J and Y are up to 3e-6 from the true values in `float64`, so their bound stays 1e-3.
+  A gradient may agree with eager in `float64` instead: for attention, its two precisions differ by more than that.
 - Where PyTorch leaves a choice open (the index of one of several equal elements, the sign of a singular vector),
   the part that is determined is compared.
 - `forward` goes through `torch.export` and runs the portable text. `gradient` runs AOTAutograd's forward and backward
