@@ -65,19 +65,37 @@ def _order(column: Column) -> tuple[object, ...]:
     return column.dtype != "float32", column.dtype, list(MODES).index(column.mode), BACKENDS.index(column.backend)
 
 
+def _counted(results: Sequence[Result]) -> dict[Column, list[Result]]:
+    columns = defaultdict(list)
+    for result in sorted(results, key=lambda result: _order(result.column)):
+        if result.counts:
+            columns[result.column].append(result)
+    return columns
+
+
 def _shares(results: Sequence[Result]) -> str:
     rows = []
-    for column in sorted({result.column for result in results if result.counts}, key=_order):
-        counted = [result for result in results if result.column == column and result.counts]
+    for column, counted in _counted([result for result in results if result.column.dtype == "float32"]).items():
         counts = Counter(result.status for result in counted)
         share = f"{counts[PASS] / len(counted):.1%}"
         numbers = [len(counted), sum(r.samples for r in counted), *(counts[s] for s in (REFUSED, CRASH, WRONG))]
-        rows.append([f"`{column.dtype}`", column.mode, _BACKEND_TITLES[column.backend], share, *numbers])
-    return _table(["Type", "Mode", "Back end", "Pass", "Entries", "Samples", "Refused", "Crashed", "Wrong"], rows)
+        rows.append([column.mode, _BACKEND_TITLES[column.backend], share, *numbers])
+    return _table(["Mode", "Back end", "Pass", "Entries", "Samples", "Refused", "Crashed", "Wrong"], rows)
+
+
+def _other_types(results: Sequence[Result]) -> str:
+    columns, rows = _counted(results), []
+    for dtype in sorted({column.dtype for column in columns} - {"float32"}):
+        found = [columns.get(Column("forward", dtype, backend), []) for backend in BACKENDS]
+        cells = [f"{sum(result.status == PASS for result in each)} of {len(each)}" for each in found]
+        rows.append([f"`{dtype}`", *cells, sum(result.status == WRONG for each in found for result in each)])
+    return _table(["Type", *(_BACKEND_TITLES[backend] for backend in BACKENDS), "Wrong"], rows)
 
 
 def _plain_reason(result: Result) -> str:
+    """Without the sample, paths and the operator's name, so that entries with one reason share a row."""
     reason = re.sub(r"(?<![\w.])/[\w./-]+", "", result.reason.partition(" @ ")[0])
+    reason = re.sub(r"^\w+\.[\w.]+( \(from [\w.]+\))?: ", "", re.sub(r"^result \d+ is", "a result is", reason))
     return reason if len(reason) <= 160 else f"{reason[:157]}..."
 
 
@@ -91,10 +109,10 @@ def _gaps(results: Sequence[Result]) -> str:
     for result in results:
         if result.failed:
             columns[result.entry, result.status.lower(), _plain_reason(result)].append(result.column)
-    rows = [
-        [f"`{entry}`", _places(found), status, reason] for (entry, status, reason), found in sorted(columns.items())
-    ]
-    return _table(["Entry", "Where", "Outcome", "Reason"], rows)
+    names = defaultdict(list)
+    for (entry, status, reason), found in sorted(columns.items()):
+        names[_places(found), status, reason].append(f"`{entry}`")
+    return _table(["Entries", "Where", "Outcome", "Reason"], [[", ".join(each), *key] for key, each in names.items()])
 
 
 def _not_counted(results: Sequence[Result]) -> str:
@@ -115,7 +133,9 @@ def write_docs(results: Sequence[Result], path: Path) -> None:
     version = torch.__version__.partition("+")[0]
     sections = [
         f"# Operator coverage\n\nThe share of the OpInfo entries of PyTorch {version} that agree with eager.\n",
-        _shares(results),
+        f"## `float32`\n\n{_shares(results)}",
+        "## Other types\n\nThe interpreter runs two samples of every entry, and the engines of every 20th entry.\n",
+        _other_types(results),
         _METHOD,
         f"## Gaps\n\n{_gaps(results)}",
         f"## Entries that do not count\n\nThese are left out of the `float32` figures.\n\n{_not_counted(results)}",

@@ -65,7 +65,8 @@ class _SimplifyingBuilder(Builder):
     def _fold(self, node: Node) -> Sequence[Value] | None:
         if node.regions or node.op in ("custom_call", "size_value"):
             return None
-        spreads = node.op in POINTWISE and any(operand.produced_by("constant") for operand in node.operands)
+        is_beside_constant = node.op in POINTWISE and any(operand.produced_by("constant") for operand in node.operands)
+        spreads = is_beside_constant or node.op == "reduce"
         arrays = [array for operand in node.operands if (array := _known(operand, spreads)) is not None]
         if len(arrays) < len(node.operands):
             return None
@@ -81,7 +82,7 @@ class _SimplifyingBuilder(Builder):
 
 
 def _known(x: Value, through_broadcast: bool) -> np.ndarray | None:
-    """A broadcast is never folded itself, since it would grow. Beside a whole constant, it need not."""
+    """A broadcast is never folded itself, since it would grow. Beside a whole constant, or reduced, it need not."""
     if node := x.produced_by("constant"):
         return node["value"]
     spread = x.produced_by("broadcast") if through_broadcast and x.type.is_static else None

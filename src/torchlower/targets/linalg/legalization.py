@@ -14,6 +14,7 @@ from torchlower.passes.split_complex import split_complex
 from torchlower.passes.weight_layout import contract_weights_last
 from torchlower.targets.linalg import named, searches
 from torchlower.targets.linalg.elementary import EXPANSIONS
+from torchlower.targets.linalg.uniform_sums import guard_uniform_sums
 
 _LONGEST_SUM = 1 << 16  # terms; one f32 accumulator loses too much of a longer sum
 _BLOCK = 1 << 10
@@ -25,7 +26,7 @@ def legalize(graph: Graph, options: TargetOptions) -> Graph:
     graph = rewrite(split_complex(inline_composites(lower_quantized(graph))), _compute_in_f32, stage="linalg")
     graph = simplify(rewrite(graph, _expand, stage="linalg"))
     # Simplifying may fold a complex result into a constant, and would undo the named operations' forms.
-    return rewrite(contract_weights_last(split_complex(graph)), _name, stage="linalg")
+    return rewrite(guard_uniform_sums(contract_weights_last(split_complex(graph))), _name, stage="linalg")
 
 
 def _is_narrow(dtype: DType) -> bool:
