@@ -157,7 +157,8 @@ ZOO = {
             ),
             ("FalconForCausalLM", tokens, {**TEXT, "alibi": True, "use_cache": False}),
             ("OlmoeForCausalLM", tokens, {**EXPERTS, "num_experts": 4}),
-            ("RwkvForCausalLM", tokens, {**STATE_SPACE, "num_hidden_layers": 2}),
+            # Its first call would rescale its weights in place, which makes them arguments of the text.
+            ("RwkvForCausalLM", tokens, {**STATE_SPACE, "num_hidden_layers": 2, "rescale_every": 0}),
             (
                 "LongT5Model",
                 token_pairs,

@@ -169,3 +169,19 @@ def test_threads_that_share_a_training_step_lose_no_update():
     step = torchlower.train_step(model, torch.optim.SGD(model.parameters(), 1.0), lambda model: model[0].sum())
     in_threads(lambda _: step(), 40)
     assert model[0].eq(-40).all() and step.compilations == 1
+
+
+def test_a_python_number_that_the_program_changes_gets_a_warning():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return x * self.calls
+
+    model = nn.Sequential(Counting())
+    with pytest.warns(UserWarning, match=r"changes '0\.calls' from 0 to 1"):
+        torchlower.lower(model, torch.ones(2))
+    assert model[0].calls == 0

@@ -14,6 +14,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils import _pytree as pytree
 
 from torchlower import trees
+from torchlower.capture.attributes import warning_of_assignments
 from torchlower.capture.graphs import Autocast
 from torchlower.capture.locations import MODEL_ATTRIBUTE, users_frame, users_line
 from torchlower.capture.meta import inputs_on_cpu, weights_as_if_on_cpu
@@ -61,7 +62,7 @@ def _wrap(model: Callable[..., Any], found: list[trees.Tree] | None) -> torch.nn
         _record_users_lines()
         leaves: list[Any] = []
         assert found is not None
-        with WholeRecurrentLayers():
+        with WholeRecurrentLayers(), warning_of_assignments(model if isinstance(model, torch.nn.Module) else self):
             outputs = getattr(self, MODEL_ATTRIBUTE)(*args, **kwargs)
         found.append(trees.flatten(outputs, leaves))
         return tuple(leaves)
