@@ -5,7 +5,7 @@ import multiprocessing
 import re
 import statistics
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -51,7 +51,12 @@ def _lower(side, target, name, destination):
 def lower_apart(side, target, name, destination=None):
     """Seconds, and the peak memory above the loaded model in units of its weights; or `None` and the failure."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_lower, side, target, name, destination).result()
+        try:
+            return pool.submit(_lower, side, target, name, destination).result()
+        except BrokenProcessPool:
+            if side != "torch-mlir":
+                raise
+            return None, "its process died"
 
 
 def run(names):

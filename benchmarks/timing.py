@@ -30,7 +30,7 @@ def _mean_time(function):
     return elapsed / calls
 
 
-def race(sides, seconds=3.0, min_rounds=5):
+def race(sides, seconds=5.0, min_rounds=7):
     """Times each side in turns. Each turn begins with untimed calls, while the last side's threads still spin."""
     times = {name: [] for name in sides}
     deadline = time.perf_counter() + seconds

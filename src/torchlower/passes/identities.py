@@ -29,7 +29,7 @@ def _moved_scalar(node: Node) -> Value | None:
     return None if scalar is None else ops.broadcast_to(scalar, node.result.shape)
 
 
-BY_PRIMITIVE["reverse"] = _moved_scalar
+BY_PRIMITIVE["reverse"] = BY_PRIMITIVE["gather"] = _moved_scalar
 
 
 @identity("reshape")
