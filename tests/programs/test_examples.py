@@ -111,13 +111,16 @@ def test_fifty_steps_of_a_small_gpt(engine):
 
 @pytest.mark.slow
 def test_fifty_steps_of_resnet18():
-    """In f64, since in f32 an activation near zero flips and the two runs drift apart."""
-    batches = [(torch.randn(4, 3, 32, 32, dtype=torch.float64), torch.randint(10, (4,))) for _ in range(5)] * 10
+    """In f64, since in f32 an activation near zero flips and the two runs drift apart.
+
+    With a batch of 4, the last batch norms magnify any difference tenfold in each step, in eager too.
+    """
+    batches = [(torch.randn(16, 3, 32, 32, dtype=torch.float64), torch.randint(10, (16,))) for _ in range(5)] * 10
     check_losses_track_eager(
         ResNet(classes=10).double(),
         lambda parameters: torch.optim.SGD(parameters, 1e-3, momentum=0.9),
         lambda model, x, y: F.cross_entropy(model(x), y),
         batches,
         "xla",
-        1e-4,
+        1e-8,
     )
