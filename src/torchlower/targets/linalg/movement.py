@@ -50,6 +50,9 @@ def _reshaped(w: FunctionWriter, x: Tensor, result: TensorType) -> SSA:
     if groups := _matching_groups(source.shape, result.shape):
         merged = TensorType([sizes.product(source.shape[axis] for axis in run) for run in groups[0]], source.dtype)
         return expand(w, collapse(w, value, groups[0], merged), groups[1], result)
+    if not (source.is_static or result.is_static):  # IREE fails on some `tensor.reshape`s between dynamic shapes
+        flat = collapse(w, value, [list(range(source.rank))], TensorType([source.numel], source.dtype))
+        return expand(w, flat, [list(range(result.rank))], result)
     shape_type = f"tensor<{result.rank}xindex>"
     shape = w.assign(shape_type, f"tensor.from_elements {listed(map(w.size, result.shape))} : {shape_type}")
     return w.assign(
