@@ -116,3 +116,16 @@ def test_real_model(name, dynamic):
 def test_gradients_of_real_model(name, dynamic):
     calls = [((), inputs) for inputs in sample_inputs(name, dynamic)]
     assert_same_gradients(MODELS[name].load(), calls, dynamic)
+
+
+def test_two_scatters_into_one_dynamic_tensor_stay_apart():
+    def function(x):
+        zeros = torch.zeros_like(x)
+        columns = zeros.slice_scatter(-x[:, :2], 1, 2) + zeros.slice_scatter(x[:, 2:], 1, 0, 4, 2)
+        rows = zeros.slice_scatter(x[1:], 0, 0, -1) + zeros.slice_scatter(-x[:-1], 0, 1)
+        return columns, rows, zeros.select_scatter(x[0], 0, -1) + zeros.slice_scatter(x, 0)
+
+    module = torchlower.lower(function, torch.randn(5, 4), target="torch", dynamic_shapes=({0: Dim("n", min=3)},))
+    run = module.compile(engine="iree")
+    for x in (torch.randn(3, 4), torch.randn(7, 4)):
+        assert_matches(run(x), function(x))

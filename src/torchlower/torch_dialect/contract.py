@@ -84,6 +84,8 @@ def _is_in_contract(node: fx.Node) -> bool:
         values = [node.args[0].meta["val"] if isinstance(node.args[0], fx.Node) else None, node.meta["val"]]
         first = [value[0] if isinstance(value, tuple | list) else value for value in values]
         return not all(getattr(value, "dtype", None) is torch.bool for value in first)
+    if target is aten.slice_scatter.default:
+        return all(isinstance(size, int) for size in node.meta["val"].shape)
     is_core = str(target) in _CORE or str(target.overloadpacket) in _CORE
     # Back ends fuse quantization into its neighbours, so they want to see it.
     return (is_core or target.namespace == "quantized_decomposed") and operator_name(target) in registered_operators()

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torchlower.capture.operators import overloads
 
@@ -119,6 +120,25 @@ def _repeat(x: Tensor, repeats: Sequence[int]) -> Tensor:
 def _select_scatter(x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
     start = index + x.shape[dim] if index < 0 else index
     return x.slice_scatter(source.unsqueeze(dim % x.ndim), dim, start, start + 1)
+
+
+@decomposes(aten.slice_scatter.default)
+def _slice_scatter(x: Tensor, source: Tensor, dim: int = 0, start: Any = None, _: Any = None, step: int = 1) -> Any:
+    """A choice between `x` and a gather. With dynamic sizes, IREE lets two scatters into one tensor see each other."""
+    size, length, start = x.shape[dim], source.shape[dim], 0 if start is None else start
+    if not isinstance(start, int):
+        return NotImplemented
+    if statically_known_true(length == size):
+        return source.to(x.dtype).clone()
+    if statically_known_true(length == 0):
+        return x.clone()
+    offsets = torch.arange(size, device=x.device) - (start if start >= 0 else torch.sym_max(size + start, 0))
+    places = offsets if step == 1 else offsets.div(step, rounding_mode="floor")
+    is_written = (offsets >= 0) & (places < length) & (places * step == offsets)
+    # The slice may be empty when it runs, so there is one more element to gather.
+    padded = aten.constant_pad_nd(source.to(x.dtype), [0, 0] * (x.ndim - 1 - dim % x.ndim) + [0, 1])
+    spread = padded.index_select(dim, torch.where(is_written, places, 0))
+    return torch.where(is_written.reshape([size if axis == dim % x.ndim else 1 for axis in range(x.ndim)]), spread, x)
 
 
 @decomposes(prims.broadcast_in_dim.default)
