@@ -57,5 +57,5 @@ def test_the_page_holds_the_latest_results(tmp_path):
     store.add(Result("rand", column, PASS, "", 2, deterministic=False))
     write_docs(list(Store(tmp_path / "results.jsonl").results.values()), tmp_path / "page.md")
     page = (tmp_path / "page.md").read_text()
-    assert "| `float32` | forward | StableHLO on XLA | 50.0% | 2 | 4 | 1 | 0 | 0 |" in page
+    assert "| forward | StableHLO on XLA | 50.0% | 2 | 4 | 1 | 0 | 0 |" in page
     assert "| `mul` | forward; float32; xla | refused | it has no rule |" in page
