@@ -1,18 +1,25 @@
-"""Python numbers that a forward pass assigns to its modules. A trace cannot repeat that."""
+"""What a model keeps on its modules, and the assignments of Python numbers there that a trace cannot repeat."""
 
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
+
+
+def tables(model: torch.nn.Module) -> list[tuple[str, dict[str, Any]]]:
+    """Every dictionary in which the model keeps tensors and settings, with the prefix of their names."""
+    modules = [(f"{path}." if path else "", module) for path, module in model.named_modules()]
+    return [(prefix, table) for prefix, m in modules for table in (m._parameters, m._buffers, vars(m))]
 
 
 @contextmanager
 def warning_of_assignments(model: torch.nn.Module) -> Iterator[None]:
     before = [
-        (f"{path}.{key}".lstrip("."), vars(module), key, value)
-        for path, module in model.named_modules()
-        for key, value in vars(module).items()
+        (prefix + key, table, key, value)
+        for prefix, table in tables(model)
+        for key, value in table.items()
         if isinstance(value, int | float)
     ]
     yield

@@ -3,17 +3,11 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
+from torchlower.capture.attributes import tables
 from torchlower.capture.training.optimizers import overwrite
-
-
-def tables(model: torch.nn.Module) -> list[tuple[str, dict[str, Any]]]:
-    """Every dictionary in which the model keeps tensors and settings, with the prefix of their names."""
-    modules = [(f"{path}." if path else "", module) for path, module in model.named_modules()]
-    return [(prefix, table) for prefix, m in modules for table in (m._parameters, m._buffers, vars(m))]
 
 
 @contextmanager

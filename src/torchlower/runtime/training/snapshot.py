@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchlower.capture.training.modules import tables
+from torchlower.capture.attributes import tables
 from torchlower.capture.training.optimizers import first_states
 
 _SETTINGS = (bool, int, float, str, type(None))
