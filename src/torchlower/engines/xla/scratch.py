@@ -62,9 +62,9 @@ class Scratch:
     def __enter__(self) -> None:
         if threading.current_thread() is threading.main_thread():
             _free(self._held)
-            is_whole = self._attempts and self._hold(self._size + mmap.PAGESIZE)
+            is_due = not self._attempts or (self._attempts < _ATTEMPTS and not self._hold(self._size + mmap.PAGESIZE))
             _free(self._held)
-            if not is_whole and self._attempts < _ATTEMPTS:
+            if is_due:
                 self._attempts += 1
                 self._make_span(self._size + self._extra + _SLACK)
 
