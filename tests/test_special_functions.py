@@ -38,12 +38,16 @@ CASES = {
     "i1": (special.i1, [both_signs(1e-6, 80)], 0),
     "k0": (special.modified_bessel_k0, [both_signs(1e-6, 70)], 0),
     "k1": (special.scaled_modified_bessel_k1, [both_signs(1e-6, 1e6)], 0),
+    "j0": (special.bessel_j0, [both_signs(1e-6, 1e3)], 0.1),
+    "y0": (special.bessel_y0, [both_signs(1e-6, 1e3)], 0.1),
     "j1": (special.bessel_j1, [both_signs(1e-6, 1e3)], 0.1),
     "y1": (special.bessel_y1, [both_signs(1e-6, 1e3)], 0.1),
     "airy": (special.airy_ai, [both_signs(1e-6, 15)], 0.1),
 }
 # In f64, eager has only about seven digits of these in places.
 EXACT = {
+    "j0": lambda x: mpmath.besselj(0, x),
+    "y0": lambda x: mpmath.bessely(0, x),
     "j1": lambda x: mpmath.besselj(1, x),
     "y1": lambda x: mpmath.bessely(1, x),
     "airy": mpmath.airyai,
