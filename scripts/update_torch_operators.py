@@ -13,7 +13,7 @@ from iree.compiler import ir as iree_ir
 from torch_mlir import ir as torch_mlir_ir
 from torch_mlir.dialects import torch as dialect
 
-from torchlower.torch_dialect import vocabulary
+from torchlower.frontends.torch_dialect import vocabulary
 
 LIST = Path(vocabulary.__file__).with_name("operators.txt")
 

@@ -15,9 +15,9 @@ from torch.utils import _pytree as pytree
 from sweep import backends
 from sweep.cases import Case, as_tensors
 from sweep.comparison import DETERMINED_PART, Tensors, in_fixed_order
-from torchlower.capture.export import export
-from torchlower.capture.importers import import_export, import_graph
 from torchlower.errors import LoweringError
+from torchlower.frontends.pytorch.capture.export import export
+from torchlower.frontends.pytorch.capture.importers import import_export, import_graph
 from torchlower.runtime.pipeline import Function, to_function
 
 

@@ -9,9 +9,9 @@ from torch.export import Dim
 import torchlower
 from tests.helpers import assert_matches
 from torchlower import LoweringError
-from torchlower.aten.registry import RULES, Rule
 from torchlower.diagnostics.differences import compare
 from torchlower.engines import iree, xla
+from torchlower.frontends.pytorch.rules.registry import RULES, Rule
 from torchlower.ir import ops
 from torchlower.passes import tuning
 from torchlower.passes.rewrite import rewrite

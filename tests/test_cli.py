@@ -10,8 +10,8 @@ from click.testing import CliRunner
 
 import torchlower
 from tests.helpers import assert_matches
-from torchlower.aten.registry import RULES, Rule
 from torchlower.cli.main import main
+from torchlower.frontends.pytorch.rules.registry import RULES, Rule
 from torchlower.ir import ops
 
 SOURCE = """

@@ -12,7 +12,7 @@ import torch
 from sweep.cases import entries, takes
 from sweep.judging import judge
 from sweep.results import PASS, SKIPPED
-from torchlower.aten import registry
+from torchlower.frontends.pytorch.rules import registry
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

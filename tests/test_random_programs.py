@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import torchlower
 from tests.helpers import assert_matches
-from torchlower.aten.lowering import lower_program
+from torchlower.frontends.pytorch.rules.lowering import lower_program
 from torchlower.ir.interpreter import interpret
 from torchlower.passes.simplify import simplify
 from torchlower.runtime.pipeline import capture, decomposition_policy

@@ -12,7 +12,7 @@ from sweep.judging import judge
 from sweep.report import write_docs
 from sweep.results import CRASH, PASS, REFUSED, WRONG, Column, Result, Store
 from sweep.workers import Task, run_isolated
-from torchlower.aten.registry import RULES, Rule
+from torchlower.frontends.pytorch.rules.registry import RULES, Rule
 from torchlower.ir import ops
 
 

@@ -1,9 +1,9 @@
 """torchlower compiles PyTorch programs to MLIR, and runs them on XLA and IREE."""
 
 from torchlower import extend
-from torchlower.capture.quantized import integer_core
 from torchlower.diagnostics.check import CheckReport, check
 from torchlower.errors import ArgumentError, LoadError, LoweringError
+from torchlower.frontends.pytorch.capture.quantized import integer_core
 from torchlower.runtime.api import compile, lower
 from torchlower.runtime.module import Module
 from torchlower.runtime.saved.loading import load

@@ -8,11 +8,11 @@ import sympy
 import torch
 from torch.utils import _pytree as pytree
 
-from torchlower.aten import registry
-from torchlower.capture.locations import COMPOSITE_NAMES
-from torchlower.capture.mutating import is_users_writer
-from torchlower.capture.operators import parameters, resolve
 from torchlower.errors import ArgumentError, UnsupportedError
+from torchlower.frontends.pytorch.capture.locations import COMPOSITE_NAMES
+from torchlower.frontends.pytorch.capture.mutating import is_users_writer
+from torchlower.frontends.pytorch.capture.operators import parameters, resolve
+from torchlower.frontends.pytorch.rules import registry
 from torchlower.ir import DType, TensorType, Value
 from torchlower.ir import ops as _all_ops
 from torchlower.ir.builder import current

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from torchlower.capture.importers import import_graph
-from torchlower.capture.program import Program
 from torchlower.compiler_utils import OutputType, show_stage
 from torchlower.errors import LoweringError
 from torchlower.extras.fx_decomp_util import get_decomposition_table
+from torchlower.frontends.pytorch.capture.importers import import_graph
+from torchlower.frontends.pytorch.capture.program import Program
 from torchlower.options import TargetOptions
 from torchlower.runtime.limits import check_model
 from torchlower.runtime.module import Module

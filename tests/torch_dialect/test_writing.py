@@ -14,7 +14,7 @@ from tests.helpers import assert_matches, text_runner
 from tests.torch_dialect.peers import as_module, assert_meets_contract, in_torch_mlir, operators_in
 from tests.torch_dialect.programs import CASES
 from torchlower import fx
-from torchlower.torch_dialect.vocabulary import registered_operators
+from torchlower.frontends.torch_dialect.vocabulary import registered_operators
 
 
 @pytest.mark.parametrize("dynamic", [pytest.param(False, marks=pytest.mark.slow), True], ids=["static", "dynamic"])

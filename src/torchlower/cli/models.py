@@ -20,8 +20,8 @@ import click
 import torch
 from torch.export import ExportedProgram
 
-from torchlower.capture.locations import users_line
 from torchlower.errors import Location
+from torchlower.frontends.pytorch.capture.locations import users_line
 
 _NEVER_SAFE = re.compile(r"(^|/)data/(aotinductor/|constants/(custom|opaque)_obj_)")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")

@@ -10,13 +10,13 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from torchlower.capture.graphs import outputs, walk
-from torchlower.capture.locations import locate, users_line
-from torchlower.capture.program import Program
 from torchlower.diagnostics.differences import Difference, compare, default_tolerance, named_leaves
-from torchlower.diagnostics.eager import evaluate
 from torchlower.diagnostics.faults import Fault, Finding, Investigation
 from torchlower.errors import Location, LoweringError, Problem
+from torchlower.frontends.pytorch.capture.eager import evaluate
+from torchlower.frontends.pytorch.capture.graphs import outputs, walk
+from torchlower.frontends.pytorch.capture.locations import locate, users_line
+from torchlower.frontends.pytorch.capture.program import Program
 from torchlower.options import TargetOptions
 from torchlower.runtime.arguments import flatten_call
 from torchlower.runtime.pipeline import Decompositions, capture

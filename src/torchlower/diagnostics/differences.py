@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from torchlower import trees
-from torchlower.capture.graphs import walk
+from torchlower.frontends.pytorch.capture.graphs import walk
 
 _TOLERANCES = {8: 1e-7, 4: 1e-4, 2: 2e-2, 1: 0.25}  # by the bytes in the narrowest float that the program uses
 _MASK = -1e4  # a minimum below this fills masked places, and says nothing of the scale of the rest

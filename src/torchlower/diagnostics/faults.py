@@ -9,17 +9,17 @@ from typing import Any, Literal
 import torch
 from torch import fx
 
-from torchlower.aten.lowering import describe_types
-from torchlower.capture.locations import locate
-from torchlower.capture.program import Program
 from torchlower.diagnostics.differences import Difference, compare
 from torchlower.engines import Executable, get_engine
 from torchlower.errors import Location, LoweringError, MissingExtraError, UnsupportedError
+from torchlower.frontends.pytorch.capture.locations import locate
+from torchlower.frontends.pytorch.capture.program import Program
+from torchlower.frontends.pytorch.capture.slices import Slice, ancestry, calls, extract, is_tensor, neighbourhoods
+from torchlower.frontends.pytorch.rules.lowering import describe_types
 from torchlower.ir import Graph
 from torchlower.ir.interpreter import interpret
 from torchlower.passes.simplify import simplify
 from torchlower.passes.specialize import specialize
-from torchlower.reports.slices import Slice, ancestry, calls, extract, is_tensor, neighbourhoods
 from torchlower.runtime.arguments import as_tensor, bind_sizes
 from torchlower.runtime.boundary import adapt
 from torchlower.runtime.module import TORCH_DIALECT

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.utils import _pytree as pytree
 
-from torchlower.capture.program import Program, Weights
-from torchlower.capture.sharing import share_tensors
+from torchlower.frontends.pytorch.capture.program import Program, Weights
+from torchlower.frontends.pytorch.capture.sharing import share_tensors
 from torchlower.options import TargetOptions
 from torchlower.runtime.compiled import CompiledFunction
 from torchlower.runtime.limits import check_model

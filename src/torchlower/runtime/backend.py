@@ -13,12 +13,12 @@ from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from torchlower import trees
-from torchlower.capture.gpu import without_gpu_kernels
-from torchlower.capture.graphs import outputs, placeholders
-from torchlower.capture.importers import import_graph
-from torchlower.capture.program import Program
 from torchlower.engines import get_engine
 from torchlower.errors import ArgumentError, LoweringError
+from torchlower.frontends.pytorch.capture.gpu import without_gpu_kernels
+from torchlower.frontends.pytorch.capture.graphs import outputs, placeholders
+from torchlower.frontends.pytorch.capture.importers import import_graph
+from torchlower.frontends.pytorch.capture.program import Program
 from torchlower.ir import Size, sizes
 from torchlower.options import TargetOptions
 from torchlower.runtime.arguments import as_tensor, bind_sizes

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from torchlower.capture.graphs import walk
-from torchlower.capture.program import Program
 from torchlower.errors import LoweringError
+from torchlower.frontends.pytorch.capture.graphs import walk
+from torchlower.frontends.pytorch.capture.program import Program
 
 INLINE_LIMIT = 2 << 30  # bytes of weights; their text is twice as long
 

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from torchlower.capture.program import Program
 from torchlower.engines import TARGET_OF_ENGINE, Plan
 from torchlower.errors import LoweringError, needs_extra
+from torchlower.frontends.pytorch.capture.program import Program
+from torchlower.frontends.torch_dialect import writing
 from torchlower.options import TargetOptions
 from torchlower.runtime.compiled import CompiledFunctions, Source
 from torchlower.runtime.compiler import Compiler, EngineChoice
@@ -26,7 +27,6 @@ from torchlower.signature import Signature
 from torchlower.targets import get_target, write_module
 from torchlower.targets.finite import without_infinities
 from torchlower.targets.text import Text
-from torchlower.torch_dialect import writing
 
 TORCH_DIALECT = ("raw", "torch")
 

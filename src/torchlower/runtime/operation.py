@@ -5,8 +5,8 @@ import sys
 from typing import IO, Any
 
 from torchlower.errors import LoweringError, needs_extra
+from torchlower.frontends.torch_dialect.reading import parse
 from torchlower.targets.text import Text
-from torchlower.torch_dialect.reading import parse
 
 # Later versions record that of the builtin dialect, and builds of MLIR older than IREE's then refuse the file.
 _UNIVERSAL_BYTECODE = 0

@@ -8,14 +8,14 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from torchlower.aten.lowering import lower_program
-from torchlower.aten.registry import DECOMPOSITIONS, has_rule
-from torchlower.capture.decompose import Policy, composite_parts
-from torchlower.capture.export import Export, export
-from torchlower.capture.importers import import_export
-from torchlower.capture.operators import resolve
-from torchlower.capture.program import Program, State, Weights
 from torchlower.errors import LoweringError
+from torchlower.frontends.pytorch.capture.decompose import Policy, composite_parts
+from torchlower.frontends.pytorch.capture.export import Export, export
+from torchlower.frontends.pytorch.capture.importers import import_export
+from torchlower.frontends.pytorch.capture.operators import resolve
+from torchlower.frontends.pytorch.capture.program import Program, State, Weights
+from torchlower.frontends.pytorch.rules.lowering import lower_program
+from torchlower.frontends.pytorch.rules.registry import DECOMPOSITIONS, has_rule
 from torchlower.ir import Graph
 from torchlower.ir.verifier import verify
 from torchlower.passes.simplify import simplify

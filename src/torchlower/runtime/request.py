@@ -5,13 +5,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torchlower.capture.operators import resolve
-from torchlower.capture.program import Program
+from torchlower.diagnostics.reports.folder import is_enabled, write_report
+from torchlower.diagnostics.reports.reduction import smallest_failing
 from torchlower.engines import TARGET_OF_ENGINE, get_engine
 from torchlower.errors import LoweringError
+from torchlower.frontends.pytorch.capture.operators import resolve
+from torchlower.frontends.pytorch.capture.program import Program
+from torchlower.frontends.torch_dialect import contract
 from torchlower.options import TargetOptions, canonical_target
-from torchlower.reports.folder import is_enabled, write_report
-from torchlower.reports.reduction import smallest_failing
 from torchlower.runtime.compiled import CompiledFunction
 from torchlower.runtime.compiler import Compiler, EngineChoice
 from torchlower.runtime.limits import check_program
@@ -19,7 +20,6 @@ from torchlower.runtime.module import TORCH_DIALECT, Contents, Module
 from torchlower.runtime.pipeline import Decompositions, Function, by_overload, decomposition_policy, to_function
 from torchlower.runtime.sharded.function import compiled_function
 from torchlower.runtime.sharded.placing import with_constants
-from torchlower.torch_dialect import contract
 
 
 @dataclass(frozen=True)

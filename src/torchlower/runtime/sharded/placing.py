@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from torchlower.capture.program import Program
 from torchlower.errors import LoweringError
+from torchlower.frontends.pytorch.capture.program import Program
 from torchlower.ir import Value, ops, sizes
 from torchlower.ir.builder import building
 from torchlower.ir.requirements import Requirement

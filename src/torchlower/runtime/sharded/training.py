@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torchlower.capture.program import Program
+from torchlower.frontends.pytorch.capture.program import Program
 from torchlower.options import Split
 from torchlower.runtime.sharded import processes
 from torchlower.runtime.sharded.placing import named_parameters, place

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from torchlower.capture.meta import derived_buffers
 from torchlower.engines.interrupts import Uninterrupted
 from torchlower.engines.spread import SpreadTensor, become
 from torchlower.errors import ArgumentError, LoadError
+from torchlower.frontends.pytorch.capture.meta import derived_buffers
 from torchlower.options import Split
 from torchlower.runtime.saved import pieces
 from torchlower.runtime.saved.checkpoints import listing

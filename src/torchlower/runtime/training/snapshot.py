@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from torchlower.capture.attributes import tables
-from torchlower.capture.training.optimizers import first_states
+from torchlower.frontends.pytorch.capture.attributes import tables
+from torchlower.frontends.pytorch.capture.training.optimizers import first_states
 
 _SETTINGS = (bool, int, float, str, type(None))
 _traits = operator.attrgetter("shape", "dtype", "is_cpu", "requires_grad")

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from torchlower import trees
-from torchlower.capture.export import ambient_autocast
-from torchlower.capture.training.hyperparameters import Guard, map_options
-from torchlower.capture.training.trace import Recipe, TracedStep, autograd_nodes, trace_step
 from torchlower.engines.interrupts import Uninterrupted
 from torchlower.errors import ArgumentError
+from torchlower.frontends.pytorch.capture.export import ambient_autocast
+from torchlower.frontends.pytorch.capture.training.hyperparameters import Guard, map_options
+from torchlower.frontends.pytorch.capture.training.trace import Recipe, TracedStep, autograd_nodes, trace_step
 from torchlower.options import TargetOptions
 from torchlower.runtime.compiled import CACHED_SIZES, CompiledFunction
 from torchlower.runtime.module import Module

@@ -1,0 +1,1 @@
+"""From a program to one functional ATen graph, and from that to the IR."""

@@ -1,0 +1,1 @@
+"""PyTorch programs: `capture` makes the ATen graph, and `rules` lower it."""

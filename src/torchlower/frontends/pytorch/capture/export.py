@@ -1,0 +1,149 @@
+"""Captures a module or a function with `torch.export`."""
+
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils import _pytree as pytree
+
+from torchlower import trees
+from torchlower.errors import Location, LoweringError, Problem
+from torchlower.frontends.pytorch.capture.attributes import warning_of_assignments
+from torchlower.frontends.pytorch.capture.graphs import Autocast
+from torchlower.frontends.pytorch.capture.locations import MODEL_ATTRIBUTE, users_frame, users_line
+from torchlower.frontends.pytorch.capture.meta import inputs_on_cpu, weights_as_if_on_cpu
+from torchlower.frontends.pytorch.capture.recorder import TRACING_LOCK
+from torchlower.frontends.pytorch.capture.recurrent import WholeRecurrentLayers
+
+
+@dataclass
+class Export:
+    """An exported program, with what export does not record about the call."""
+
+    program: ExportedProgram
+    outputs: trees.Tree | None = None
+    positional: Sequence[str] = ()
+    dimensions: Mapping[tuple[int, int], Any] = field(default_factory=dict)  # (input leaf, axis) -> the user's `Dim`
+    autocast: Autocast = None
+
+
+def _signature_of(model: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(model.forward if isinstance(model, torch.nn.Module) else model)
+    except (TypeError, ValueError):  # PyTorch's built-in functions have none
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
+def _record_users_lines() -> None:
+    """Export keeps only frames named `forward`, and is slow at finding them. The tracer is this export's alone."""
+    tracer, outermost = get_proxy_mode().tracer, sys._getframe(1)
+    create_node = tracer.create_node
+
+    def located(*args: Any, **kwargs: Any) -> Any:
+        node = create_node(*args, **kwargs)
+        if node.op == "call_function" and not node.stack_trace:
+            node.stack_trace = users_frame(outermost)
+        return node
+
+    tracer.record_stack_traces, tracer.create_node = False, located
+
+
+def _wrap(model: Callable[..., Any], found: list[trees.Tree] | None) -> torch.nn.Module:
+    """A module that calls `model`. Given `found`, it returns a flat tuple, so that outputs may be any objects."""
+
+    def flat_forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        _record_users_lines()
+        leaves: list[Any] = []
+        assert found is not None
+        with WholeRecurrentLayers(), warning_of_assignments(model if isinstance(model, torch.nn.Module) else self):
+            outputs = getattr(self, MODEL_ATTRIBUTE)(*args, **kwargs)
+        found.append(trees.flatten(outputs, leaves))
+        return tuple(leaves)
+
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self, MODEL_ATTRIBUTE)(*args, **kwargs)
+
+    method: Any = forward if found is None else flat_forward
+    receiver = inspect.Parameter("torchlower_self", inspect.Parameter.POSITIONAL_ONLY)
+    method.__signature__ = inspect.Signature([receiver, *_signature_of(model).parameters.values()])
+    wrapper = type("Exported", (torch.nn.Module,), {"forward": method})()
+    owner = getattr(model, "__self__", None)
+    if isinstance(owner, torch.nn.Module):  # a bound method's weights are its module's
+        wrapper.add_module(f"{MODEL_ATTRIBUTE}_owner", owner)
+    setattr(wrapper, MODEL_ATTRIBUTE, model)
+    return wrapper
+
+
+def _distinct(inputs: Any) -> Any:
+    """Export would take one example tensor given twice, or two views of one, to be related on every call."""
+    storages: set[int] = set()
+
+    def separate(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.layout != torch.strided:
+            return tensor
+        storage = tensor.untyped_storage()._cdata
+        shared = storage in storages
+        storages.add(storage)
+        plain = not (shared or tensor.is_conj() or tensor.is_neg())
+        return tensor.detach() if plain else tensor.detach().clone()
+
+    return pytree.tree_map_only(torch.Tensor, separate, inputs)
+
+
+def _dimensions(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> dict[tuple[int, int], Any]:
+    positions = {id(leaf): position for position, leaf in enumerate(pytree.tree_leaves((args, kwargs)))}
+    found = {}
+
+    def note(_: Any, tensor: Any, spec: Any) -> None:
+        if isinstance(tensor, torch.Tensor) and spec is not None:
+            for axis, dimension in spec.items() if isinstance(spec, dict) else enumerate(spec):
+                found[positions[id(tensor)], axis % tensor.ndim] = dimension
+
+    combined = _combine_args(module, args, kwargs)
+    if isinstance(dynamic_shapes, tuple | list):
+        combined = type(dynamic_shapes)(combined.values())
+    _tree_map_with_path(note, combined, dynamic_shapes, tree_name="inputs")
+    return found
+
+
+def ambient_autocast() -> Autocast:
+    enabled = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
+    return (enabled[0], torch.get_autocast_dtype(enabled[0])) if enabled else None
+
+
+def export(
+    model: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    strict: bool = False,
+) -> Export:
+    if not callable(model):
+        raise LoweringError(f"a {type(model).__name__} is not a module, a function or an exported program", "capture")
+    found: list[trees.Tree] = []
+    wrapper = _wrap(model, None if strict else found)
+    try:
+        if hasattr(dynamic_shapes, "dynamic_shapes"):  # a ShapesCollection or AdditionalInputs
+            dynamic_shapes = dynamic_shapes.dynamic_shapes(wrapper, tuple(args), dict(kwargs or {}))
+        args, kwargs = _distinct((tuple(args), dict(kwargs or {})))
+        if list(wrapper.children()):  # weights that a function closes over cannot be reached, and stay on meta
+            args, kwargs = inputs_on_cpu((args, kwargs))
+        with TRACING_LOCK, torch.random.fork_rng(devices=[]), weights_as_if_on_cpu(wrapper) as originals:
+            program = torch.export.export(wrapper, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict)
+            for table in (program.state_dict, program.constants):
+                table.update({name: originals[id(held)] for name, held in table.items() if id(held) in originals})
+    except Exception as error:
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        reason = f"torch.export could not trace the program: {type(error).__name__}: {error}"
+        raise LoweringError([Problem(reason, Location("", *users_line(frames)))], "capture") from error
+    parameters = _signature_of(model).parameters.values()
+    positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    dimensions = _dimensions(wrapper, args, kwargs, dynamic_shapes) if dynamic_shapes else {}
+    return Export(program, found[-1] if found else None, positional, dimensions, ambient_autocast())

@@ -1,0 +1,180 @@
+"""Removes in-place operations, by replaying under PyTorch's functionalization the nodes that they can affect."""
+
+import contextlib
+import dataclasses
+import operator
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import fx
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils import _pytree as pytree
+
+from torchlower.errors import LoweringError, Problem
+from torchlower.frontends.pytorch.capture import mutating
+from torchlower.frontends.pytorch.capture.graphs import aten, copy_node, outputs, placeholders, subgraph
+from torchlower.frontends.pytorch.capture.locations import locate
+from torchlower.frontends.pytorch.capture.operators import named_arguments
+from torchlower.frontends.pytorch.capture.recorder import Recorder, shape_env_of
+
+# Their schemas do not admit that they update running statistics.
+_NORMS = {aten.batch_norm, aten.native_batch_norm, aten._batch_norm_impl_index, aten.instance_norm}
+
+
+# Outside training they give back their input itself, though their traces show a copy.
+_DROPOUTS = {aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout}
+
+
+def _is_its_input(node: fx.Node) -> bool:
+    if getattr(node.target, "overloadpacket", None) not in _DROPOUTS:
+        return False
+    given = named_arguments(node)
+    return not given["train"] or given["p"] == 0
+
+
+def _written(node: fx.Node) -> list[fx.Node]:
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return []
+    schema = node.target._schema
+    if node.target.overloadpacket in _NORMS:
+        given = named_arguments(node)
+        names = ["running_mean", "running_var"] if given.get("training", given.get("use_input_stats")) else []
+    elif schema.is_mutable:
+        given = named_arguments(node)
+        names = [argument.name for argument in schema.arguments if argument.is_write]
+    else:
+        return []
+    return [leaf for name in names for leaf in pytree.tree_leaves(given[name]) if isinstance(leaf, fx.Node)]
+
+
+def _aliases(node: fx.Node) -> list[Hashable]:
+    """Nodes and storages that the node's result may share memory with."""
+    values = [value for value in pytree.tree_leaves(node.meta.get("val")) if isinstance(value, torch.Tensor)]
+    if isinstance(node.target, torch._ops.OpOverload):
+        if _is_its_input(node) or any(result.alias_info for result in node.target._schema.returns):
+            return _written(node) or node.all_input_nodes[:1]
+    elif node.target is operator.getitem:
+        return node.all_input_nodes[:1] if _is_view_list(node.args[0]) else _storages(values)
+    return _storages(values) if node.op != "call_function" or len(values) == 1 or _is_view_list(node) else []
+
+
+def _storages(values: list[torch.Tensor]) -> list[Hashable]:
+    return [StorageWeakRef(value.untyped_storage()) for value in values if value.layout == torch.strided]
+
+
+def _is_view_list(node: fx.Node) -> bool:
+    target = node.target
+    return (
+        isinstance(target, torch._ops.OpOverload)
+        and (target.is_view or target._can_decompose())
+        and (len(target._schema.returns) == 1)
+    )
+
+
+def _affected(graph: fx.Graph) -> set[fx.Node]:
+    """The in-place operations, and all that may share memory with what they write."""
+    pending: list[Hashable] = [n for node in graph.nodes if (written := _written(node)) for n in (node, *written)]
+    if not pending:
+        return set()
+    neighbours: dict[Hashable, list[Hashable]] = {}
+    for node in graph.nodes:
+        values = [node.meta["val"]] if isinstance(node.meta.get("val"), torch.Tensor) else []
+        for other in [*_aliases(node), *_storages(values)]:
+            neighbours.setdefault(node, []).append(other)
+            neighbours.setdefault(other, []).append(node)
+    reached = set(pending)
+    while pending:
+        fresh = set(neighbours.get(pending.pop(), ())) - reached
+        reached |= fresh
+        pending += fresh
+    return {node for node in reached if isinstance(node, fx.Node)}
+
+
+def _starts_memory(node: fx.Node, affected: set[fx.Node]) -> bool:
+    """Whether an affected node makes a new tensor, and so needs no replay itself."""
+    if node.op != "call_function" or _written(node):
+        return node.op != "call_function"
+    own = {*_aliases(node), *_storages([v for v in [node.meta.get("val")] if isinstance(v, torch.Tensor)])}
+    for source in node.all_input_nodes:
+        tensors = [value for value in pytree.tree_leaves(source.meta.get("val")) if isinstance(value, torch.Tensor)]
+        if source in affected and not own.isdisjoint([source, *_storages(tensors)]):
+            return False
+    return True
+
+
+def _always_replayed(node: fx.Node) -> bool:
+    return "autocast" in node.meta or node.target in mutating.WRAPPERS or mutating.is_users_writer(node.target)
+
+
+def functionalize(graph: fx.Graph) -> tuple[fx.Graph, list[int]]:
+    """A graph with no in-place operation, and the positions of the placeholders that the given one writes.
+
+    Their new values are the leading outputs.
+    """
+    for node in graph.nodes:
+        if inner := subgraph(node):
+            node.meta["attribute"], written = functionalize(inner)
+            if written:
+                problem = Problem("a branch or loop body writes to its operands", locate(next(iter(node.users))))
+                raise LoweringError([problem], "functionalize")
+    affected = _affected(graph)
+    if not affected and not any(map(_always_replayed, graph.nodes)):
+        return graph, []
+    replay = _Replay(graph)
+    for node in graph.nodes:
+        if _always_replayed(node) or (node in affected and not _starts_memory(node, affected)):
+            replay.run(node)
+        elif node.op != "output":
+            replay.copy(node)
+    results = [replay.node(result) if isinstance(result, fx.Node) else result for result in outputs(graph)]
+    final = {i: replay.node(node) for i, node in enumerate(placeholders(graph)) if node in affected}
+    arguments = placeholders(replay.graph)
+    changed = {i: node for i, node in final.items() if node is not arguments[i]}
+    replay.graph.output((*changed.values(), *results))
+    return replay.graph, list(changed)
+
+
+class _Replay:
+    def __init__(self, source: fx.Graph) -> None:
+        self.graph = fx.Graph()
+        self._recorder = Recorder(self.graph, shape_env_of(source))
+        self._copies: dict[fx.Node, Any] = {}
+        self._values: dict[fx.Node, Any] = {}
+
+    def node(self, old: fx.Node) -> Any:
+        if old not in self._values:
+            return self._copies[old]
+        with self._recorder.recording(dataclasses.replace(locate(old), calls=None)):
+            return self._recorder.current(self._values[old])
+
+    def copy(self, old: fx.Node) -> None:
+        if old.target is operator.getitem and old.args[0] not in self._copies:
+            self._values[old] = self._values[old.args[0]][old.args[1]]
+        else:
+            self._copies[old] = copy_node(self.graph, old, self.node)
+
+    def _value(self, old: fx.Node) -> Any:
+        if old not in self._values:
+            copy = self._copies[old]
+            self._values[old] = self._recorder.stand_in(copy) if isinstance(copy, fx.Node) else copy
+        return self._values[old]
+
+    def run(self, old: fx.Node) -> None:
+        autocast = old.meta.get("autocast")
+        try:
+            with self._recorder.recording(locate(old)):
+                args, kwargs = fx.map_arg((old.args, old.kwargs), self._value)
+                with torch.autocast(*autocast, cache_enabled=False) if autocast else contextlib.nullcontext():
+                    if old.target in mutating.WRAPPERS or mutating.is_users_writer(old.target):
+                        self._values[old] = mutating.replay(self._recorder, self.graph, old, args, kwargs)
+                    else:
+                        self._values[old] = args[0] if _is_its_input(old) else old.target(*args, **kwargs)
+            if self._recorder.fixed_sizes():
+                raise ValueError("PyTorch fixes a dynamic size to do so")
+        except Exception as error:
+            problem = Problem(f"cannot be made free of in-place writes: {error}", locate(old))
+            raise LoweringError([problem], "functionalize") from error
+        if guards := self._recorder.new_guards():
+            first = next(iter(self.graph.nodes))
+            first.meta["guards"] = [*first.meta.get("guards", ()), *guards]

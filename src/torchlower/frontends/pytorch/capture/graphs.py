@@ -1,0 +1,103 @@
+"""Copies the user's graph module into a plain graph that is ours to change."""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from torchlower.errors import LoweringError, Problem
+from torchlower.frontends.pytorch.capture.locations import locate
+
+aten = torch.ops.aten
+Autocast = tuple[str, torch.dtype] | None
+
+_WITHOUT_MEANING = {aten._assert_tensor_metadata.default}
+_KEPT_META = ("val", "held", "attribute", "autocast", "guards", "refusal", "expansion")
+
+
+def placeholders(graph: fx.Graph) -> list[fx.Node]:
+    return graph.find_nodes(op="placeholder")
+
+
+def outputs(graph: fx.Graph) -> list[Any]:
+    return list(graph.output_node().args[0])
+
+
+def subgraph(node: fx.Node) -> fx.Graph | None:
+    attribute = node.meta.get("attribute", node.meta.get("expansion"))
+    return attribute if isinstance(attribute, fx.Graph) else None
+
+
+def walk(graph: fx.Graph) -> Iterator[fx.Node]:
+    """Every node, those of subgraphs included."""
+    for node in graph.nodes:
+        yield node
+        if inner := subgraph(node):
+            yield from walk(inner)
+
+
+def copy_node(graph: fx.Graph, node: fx.Node, lookup: Callable[[fx.Node], Any]) -> Any:
+    """Copies a node, or picks the item directly where the node indexes results that are already apart."""
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lookup)
+    if node.target is operator.getitem and isinstance(args[0], tuple | list):
+        return args[0][args[1]]
+    copy = graph.create_node(node.op, node.target, args, kwargs, node.name)
+    copy.meta = {key: node.meta[key] for key in _KEPT_META if key in node.meta}
+    copy.meta["location"] = locate(node)
+    return copy
+
+
+def constant_node(graph: fx.Graph, tensor: torch.Tensor, name: str = "constant") -> fx.Node:
+    node = graph.create_node("get_attr", name)
+    node.meta.update(attribute=tensor, val=tensor)
+    return node
+
+
+def plain_graph(module: fx.GraphModule, autocast: Autocast = None) -> fx.Graph:
+    """The module's graph with a flat tuple of outputs, and with regions of grad mode and autocast inlined."""
+    graph = fx.Graph()
+    arguments = [copy_node(graph, node, lambda _: None) for node in placeholders(module.graph)]
+    results = _inline(graph, module, arguments, autocast)
+    graph.output(tuple(results) if isinstance(results, tuple | list) else (results,))
+    return graph
+
+
+def _inline(graph: fx.Graph, module: fx.GraphModule, arguments: Sequence[Any], autocast: Autocast) -> Any:
+    values: dict[fx.Node, Any] = dict(zip(placeholders(module.graph), arguments, strict=True))
+
+    def attribute(node: fx.Node) -> Any:
+        return operator.attrgetter(node.target)(module)
+
+    def lookup(node: fx.Node) -> Any:
+        if node not in values:
+            held = attribute(node)
+            values[node] = copy_node(graph, node, lookup)
+            is_graph = isinstance(held, fx.GraphModule)
+            values[node].meta["attribute"] = plain_graph(held, autocast) if is_graph else held
+            values[node].meta.setdefault("val", held if isinstance(held, torch.Tensor) else None)
+        return values[node]
+
+    for node in module.graph.nodes:
+        if node.op in ("placeholder", "get_attr", "output") or node.target in _WITHOUT_MEANING:
+            continue
+        if node.op != "call_function":
+            raise LoweringError([Problem(f"'{node.target}' is not an ATen operator", locate(node))], "capture")
+        if node.target is torch.ops.higher_order.wrap_with_set_grad_enabled:
+            _, region, *operands = node.args
+            values[node] = _inline(graph, attribute(region), fx.map_arg(operands, lookup), autocast)
+        elif node.target is torch.ops.higher_order.wrap_with_autocast:
+            device, dtype, enabled, _, region, *operands = node.args
+            inner = (device, dtype or torch.get_autocast_dtype(device)) if enabled else None
+            values[node] = _inline(graph, attribute(region), fx.map_arg(operands, lookup), inner)
+        elif node.target is torch.ops.higher_order.with_effects and node.args[1] is aten._linalg_check_errors.default:
+            token, check, *operands = fx.map_arg(node.args, lookup)  # the order of the nodes does the token's job
+            graph.call_function(check, tuple(operands), dict(node.kwargs)).meta["location"] = locate(node)
+            token.meta["val"] = None  # which is what AOTAutograd passes for it
+            values[node] = (token, None)
+        else:
+            values[node] = copy_node(graph, node, lookup)
+            if autocast and isinstance(node.target, torch._ops.OpOverload):
+                values[node].meta["autocast"] = autocast
+    return fx.map_arg(module.graph.output_node().args[0], lookup)

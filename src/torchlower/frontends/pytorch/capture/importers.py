@@ -1,0 +1,173 @@
+"""Turns an exported program or a bare graph module into a `Program`."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from torchlower import trees
+from torchlower.errors import Location, LoweringError, blame
+from torchlower.frontends.pytorch.capture.export import Export
+from torchlower.frontends.pytorch.capture.graphs import aten, outputs, placeholders, plain_graph
+from torchlower.frontends.pytorch.capture.locations import model_path
+from torchlower.frontends.pytorch.capture.program import Program, Source, State, Weights, assemble, call_signature
+from torchlower.frontends.pytorch.capture.recorder import SYMBOLIC, TRACING_LOCK, shape_env_of
+from torchlower.frontends.pytorch.capture.sizes import Sizes
+from torchlower.ir.requirements import Requirement
+
+_HELD = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+_WRITES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION, OutputKind.USER_INPUT_MUTATION)
+
+
+def _declare_sizes(
+    named: Iterable[tuple[str, Any]], ranges: Mapping[Any, Any], dimensions: Mapping[tuple[int, int], Any]
+) -> Sizes:
+    """Names each symbol as the user did, or else after the first place where it appears."""
+    names: dict[sympy.Symbol, str] = {}
+    fallbacks: dict[sympy.Symbol, tuple[str, Any]] = {}
+    for position, (name, value) in enumerate(named):
+        for axis, size in enumerate(value.shape if isinstance(value, torch.Tensor) else [value]):
+            for symbol in size.node.expr.free_symbols if isinstance(size, torch.SymInt) else ():
+                place = f"{name}.shape[{axis}]" if isinstance(value, torch.Tensor) else name
+                fallback = place if size.node.expr == symbol else symbol.name
+                fallbacks.setdefault(symbol, (fallback, size.node.shape_env.var_to_range[symbol]))
+                dimension = dimensions.get((position, axis))
+                if given := getattr(getattr(dimension, "root", dimension), "__name__", None):
+                    names.setdefault(symbol, given)
+    sizes = Sizes()
+    for symbol, (fallback, traced_range) in fallbacks.items():
+        name = names.get(symbol, fallback)
+        taken = name in map(str, sizes.known.values())
+        sizes.declare(symbol, fallback if taken else name, ranges.get(symbol, traced_range))
+    return sizes
+
+
+def _traced_requirements(graph: fx.Graph, sizes: Sizes) -> list[Requirement]:
+    shape_env = shape_env_of(graph)
+    guards = [shape_env.replace(guard.expr) for guard in shape_env.guards] if shape_env and sizes.known else []
+    with blame(Location(), "capture"):
+        return sizes.requirements(guards, "the program was traced under an assumption")
+
+
+def _input_trees(export: Export, leaves: Sequence[Any]) -> tuple[dict[str, trees.Tree], list[str]]:
+    program = export.program
+    kinds = (trees.LEAF if isinstance(v, (torch.Tensor, *SYMBOLIC)) else trees.Tree("constant", v) for v in leaves)
+    args, kwargs = trees.from_spec(program.call_spec.in_spec, kinds).children
+    recorded = program.module_call_graph[0].signature.forward_arg_names or []
+    positional = list(export.positional or recorded[: len(args.children)])
+    positional += [f"args[{i}]" for i in range(len(positional), len(args.children))]
+    names = [*positional[: len(args.children)], *kwargs.context]
+    return dict(zip(names, [*args.children, *kwargs.children], strict=True)), positional
+
+
+def _make_writes_explicit(export: Export, graph: fx.Graph) -> None:
+    """A program that is already functional returns what it writes; `assemble` wants to find that out itself."""
+    signature = export.program.graph_signature
+    by_name = {s.target or s.arg.name: n for s, n in zip(signature.input_specs, placeholders(graph), strict=True)}
+    results = []
+    for spec, result in zip(signature.output_specs, outputs(graph), strict=True):
+        if spec.kind in _WRITES:
+            with graph.inserting_before(graph.output_node()):
+                write = graph.call_function(aten.copy_.default, (by_name[spec.target], result))
+            write.meta["val"] = by_name[spec.target].meta["val"]
+        elif spec.kind is not OutputKind.TOKEN:
+            results.append(result)
+    graph.output_node().args = (tuple(results),)
+
+
+def _with_plain_weights(export: Export) -> Export:
+    """PyTorch's retrace replaces a weight that wraps other tensors, as torchao's quantized ones do, with those."""
+    if not any(map(is_traceable_wrapper_subclass, export.program.state_dict.values())):
+        return export
+    with TRACING_LOCK:
+        return dataclasses.replace(export, program=export.program.run_decompositions({}))
+
+
+def import_export(export: Export, weights: Weights = "inline", state: State = "arguments") -> Program:
+    export = _with_plain_weights(export)
+    program = export.program
+    graph = plain_graph(program.graph_module, export.autocast)
+    _make_writes_explicit(export, graph)
+    pairs = list(zip(program.graph_signature.input_specs, placeholders(graph), strict=True))
+    leaves = [
+        getattr(spec.arg, "value", node.meta.get("val")) for spec, node in pairs if spec.kind is InputKind.USER_INPUT
+    ]
+    inputs, positional = _input_trees(export, leaves)
+    names = iter([leaf for name, tree in inputs.items() for leaf in tree.leaf_names(name)])
+    tensors = {**program.constants, **program.state_dict}
+    sources = []
+    for spec, node in pairs:
+        if spec.kind in _HELD:
+            tensor, is_literal = tensors[spec.target], spec.kind is InputKind.CONSTANT_TENSOR
+            is_weight, is_persistent = not is_literal or tensor.is_meta, not is_literal and spec.persistent is not False
+            sources.append(Source("held", model_path(spec.target), tensor, is_weight, is_persistent))
+        elif spec.kind is not InputKind.USER_INPUT:
+            raise LoweringError(f"the input '{node.name}' is a {spec.kind.name.lower()}, not a tensor", "capture")
+        elif hasattr(spec.arg, "value"):
+            sources.append(Source("constant", value=spec.arg.value))
+        else:
+            sources.append(Source("input", next(names)))
+    named = zip([s.name for s in sources if s.kind != "held"], leaves, strict=True)
+    sizes = _declare_sizes(named, program.range_constraints, export.dimensions)
+    results = export.outputs
+    if results is None:
+        kinds = [trees.LEAF if isinstance(r, fx.Node) else trees.Tree("constant", r) for r in outputs(graph)]
+        results = trees.from_spec(program.call_spec.out_spec, iter(kinds))
+        graph.output_node().args = (tuple(r for r in outputs(graph) if isinstance(r, fx.Node)),)
+    call = call_signature(inputs, positional, results, _traced_requirements(graph, sizes))
+    return assemble(graph, sources, call, sizes, weights, state)
+
+
+def _is_aten(module: fx.GraphModule) -> bool:
+    return all(node.op in ("output", "get_attr") or "val" in node.meta or not node.users for node in module.graph.nodes)
+
+
+def _retraced(module: fx.GraphModule, examples: Sequence[Any] | None) -> fx.GraphModule:
+    """An ATen graph for one that calls PyTorch's Python API, as those from Dynamo do."""
+    nodes = placeholders(module.graph)
+    if examples is None and not all("val" in node.meta or "example_value" in node.meta for node in nodes):
+        raise LoweringError("the graph does not record its inputs' types; use torchlower.lower(gm, args)", "capture")
+    examples = examples or [node.meta.get("val", node.meta.get("example_value")) for node in nodes]
+    with TRACING_LOCK:
+        try:
+            return make_fx(module, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
+        except Exception as error:
+            raise LoweringError(f"PyTorch could not trace the graph: {error}", "capture") from error
+
+
+def import_graph(module: fx.GraphModule, *, guarded: bool = False, examples: Sequence[Any] | None = None) -> Program:
+    """One argument for each placeholder, and one result for each output, that is not `None`.
+
+    `guarded` says that the caller checks the guards of the trace, as Dynamo does. `examples` fix all sizes.
+    """
+    if examples is not None or not _is_aten(module):
+        module = _retraced(module, examples)
+    return import_plain_graph(plain_graph(module), guarded=guarded)
+
+
+def import_plain_graph(graph: fx.Graph, *, guarded: bool = False) -> Program:
+    values = {node.name: _traced_value(node) for node in placeholders(graph)}
+    sources = [Source("constant") if value is None else Source("input", name) for name, value in values.items()]
+    inputs = {name: trees.Tree("constant") if value is None else trees.LEAF for name, value in values.items()}
+    results = [None if _is_none(result) else result for result in outputs(graph)]
+    graph.output_node().args = (tuple(result for result in results if result is not None),)
+    tree = trees.sequence([trees.Tree("constant") if result is None else trees.LEAF for result in results])
+    sizes = _declare_sizes(values.items(), {}, {})
+    requirements = [] if guarded else _traced_requirements(graph, sizes)
+    return assemble(graph, sources, call_signature(inputs, list(values), tree, requirements), sizes)
+
+
+def _traced_value(placeholder: fx.Node) -> Any:
+    """None for a Python constant, which the trace has put in place. PyTorch 2.14 records its value; 2.13 does not."""
+    value = placeholder.meta.get("val")
+    return None if isinstance(value, int | float | str) and not placeholder.users else value
+
+
+def _is_none(result: Any) -> bool:
+    return result is None or (isinstance(result, fx.Node) and result.meta.get("val") is None)

@@ -1,0 +1,305 @@
+"""Lowers a captured program to the IR, by calling each node's rule and checking what it gives."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import sympy
+import torch
+from torch import fx
+from torch._ops import OpOverload
+from torch.utils import _pytree as pytree
+
+from torchlower.errors import LoweringError, ModuleCall, Problem, UnsupportedError
+from torchlower.frontends.pytorch.capture.graphs import outputs, placeholders
+from torchlower.frontends.pytorch.capture.locations import locate
+from torchlower.frontends.pytorch.capture.operators import named_arguments, parameters
+from torchlower.frontends.pytorch.capture.program import Program, number_dtype
+from torchlower.frontends.pytorch.capture.recorder import SYMBOLIC, outside_tracing
+from torchlower.frontends.pytorch.capture.sizes import Sizes, finite_range
+from torchlower.frontends.pytorch.rules import modules, scalars
+from torchlower.frontends.pytorch.rules.registry import RULES, calling
+from torchlower.ir import DType, Graph, Shape, Size, TensorType, Value, ops
+from torchlower.ir.builder import Builder, building, current
+from torchlower.ir.sizes import UNBOUNDED, SizeSymbol
+from torchlower.signature import Signature, Slot
+from torchlower.tensors import ir_dtype, to_array
+
+KEY_TYPE = TensorType((2,), DType.I32)
+_IGNORED = frozenset({"layout", "device", "pin_memory", "memory_format", "non_blocking", "generator"})
+
+
+def lower_program(program: Program, kept: frozenset[OpOverload] = frozenset()) -> tuple[Graph, Signature]:
+    """The program's IR, and its signature completed with what only the rules can know."""
+    signature = program.signature
+    with building() as builder:
+        builder.graph.requirements = list(signature.requirements)
+        lowering = _Lowering(Sizes(program.sizes.known), kept, builder)
+        arguments: list[Any] = [builder.argument(slot.type) for slot in signature.arguments]
+        for position, slot in enumerate(signature.arguments):
+            if slot.size is not None:
+                arguments[position] = slot.size
+                if not isinstance(slot.size, int):
+                    builder.graph.size_arguments[position] = slot.size
+        results = lowering.run(program.graph, arguments)
+        if lowering.problems:
+            raise LoweringError(lowering.problems, "aten")
+        graph = builder.finish(ops.convert(r, s.type.dtype) for r, s in zip(results, signature.results, strict=True))
+    key = () if lowering.key is None else (Slot("key", "key", KEY_TYPE),)
+    slots = [dataclasses.replace(s, type=r.type) for s, r in zip(signature.results, graph.results, strict=True)]
+    return graph, dataclasses.replace(
+        signature, arguments=signature.arguments + key, results=tuple(slots), requirements=tuple(graph.requirements)
+    )
+
+
+def describe_types(node: fx.Node) -> str:
+    def describe(value: Any) -> str:
+        if isinstance(value, torch.Tensor):
+            return f"{str(value.dtype).removeprefix('torch.')}[{', '.join(map(str, value.shape))}]"
+        return str(value)
+
+    values = [
+        source.meta.get("val") for source in pytree.tree_leaves((node.args, node.kwargs)) if isinstance(source, fx.Node)
+    ]
+    return f"({', '.join(describe(value) for value in values if value is not None)})"
+
+
+class _Failed:
+    """Stands for the result of a node that was refused, where no stand-in of its type can be made."""
+
+
+class _Lowering:
+    def __init__(self, sizes: Sizes, kept: frozenset[OpOverload], root: Builder) -> None:
+        self.sizes = sizes
+        self.problems: list[Problem] = []
+        self.key: Value | None = None
+        self._kept = kept
+        self._entered: list[ModuleCall] = []
+        self._snapshots: dict[Any, np.ndarray] = {}
+        self._root = root
+        self.draws = 0
+
+    def run(self, graph: fx.Graph, arguments: Sequence[Any]) -> list[Any]:
+        builder = current()
+        outer_location = builder.location
+        values: dict[fx.Node, Any] = dict(zip(placeholders(graph), arguments, strict=True))
+        for node, argument in values.items():
+            if isinstance(node.meta.get("val"), torch.SymInt) and isinstance(argument, Value):
+                values[node] = self._number(argument, node.meta["val"])
+        self._run_calls([node for node in graph.nodes if node.op in ("get_attr", "call_function")], values)
+        builder.location = outer_location
+        return list(fx.map_arg(outputs(graph), values.__getitem__))
+
+    def _run_calls(self, nodes: Sequence[fx.Node], values: dict[fx.Node, Any]) -> None:
+        for call, run in modules.split_by_call(nodes, self._entered):
+            if call is None:
+                self._run_nodes(run, values)
+            else:
+                self._entered.append(call)
+                modules.lower_as_composite(call, run, values, self._run_calls)
+                self._entered.pop()
+
+    def _run_nodes(self, nodes: Sequence[fx.Node], values: dict[fx.Node, Any]) -> None:
+        builder = current()
+        for node in nodes:
+            builder.location = locate(node)
+            if any(values[source] is _Failed for source in node.all_input_nodes) and "refusal" not in node.meta:
+                values[node] = self._stand_in(node)
+                continue
+            try:
+                values[node] = self._node(node, values)
+            except LoweringError:
+                raise
+            except Exception as error:
+                self._report(node, error)
+                values[node] = self._stand_in(node)
+
+    def _report(self, node: fx.Node, error: Exception) -> None:
+        reason = str(error) if isinstance(error, UnsupportedError) else f"its rule failed with {error!r}"
+        problem = Problem(reason, locate(node), describe_types(node))
+        place = dataclasses.replace(problem.location, module_path="", node="")
+        if all(dataclasses.replace(p.location, module_path="", node="") != place for p in self.problems):
+            self.problems.append(problem)
+
+    def _stand_in(self, node: fx.Node) -> Any:
+        """Lets lowering go on after a refusal, so that one error can list them all."""
+        value = node.meta.get("val")
+        try:
+            zeros = pytree.tree_map_only(torch.Tensor, lambda v: self._zeros(self.sizes.type(v)), value)
+        except UnsupportedError:
+            return _Failed
+        return _Failed if isinstance(value, SYMBOLIC) else zeros
+
+    @staticmethod
+    def _zeros(type: TensorType) -> Value:
+        return ops.full(type.shape, 0, type.dtype)
+
+    def _node(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
+        if node.op == "get_attr":
+            held = node.meta["attribute"]
+            if isinstance(held, fx.Graph):
+                return lambda *arguments: self.run(held, arguments)
+            return ops.constant(self._snapshot(held)) if isinstance(held, torch.Tensor) else held
+        if "refusal" in node.meta:
+            raise UnsupportedError(node.meta["refusal"])
+        if node.target is operator.getitem:
+            return values[node.args[0]][node.args[1]]
+        expected = node.meta.get("val")
+        is_size = isinstance(expected, torch.SymInt | int) and not isinstance(expected, bool)
+        if is_size and (size := self._known_size(expected)) is not None:
+            return size
+        if node.target in self._kept:
+            return self._keep(node, values)
+        return self._conform(self._apply(node, values.__getitem__), expected, node)
+
+    def _snapshot(self, tensor: torch.Tensor) -> np.ndarray:
+        """A copy, so that what was lowered does not follow later changes to the model."""
+        key = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg())
+        if key not in self._snapshots:
+            with outside_tracing():
+                self._snapshots[key] = to_array(tensor.detach().clone(memory_format=torch.contiguous_format))
+        return self._snapshots[key]
+
+    def _known_size(self, size: Any) -> Size | None:
+        try:
+            return self.sizes.size(size)
+        except UnsupportedError:
+            return None
+
+    def _apply(self, node: fx.Node, lookup: Callable[[fx.Node], Any]) -> Any:
+        if "expansion" in node.meta:
+            results = self.run(node.meta["expansion"], [lookup(source) for source in node.all_input_nodes])
+            return results if isinstance(node.meta["val"], tuple | list) else results[0]
+        found = RULES.get(node.target)
+        if found is None and node.target not in scalars.OPERATORS:
+            raise UnsupportedError("it has no rule and no decomposition")
+
+        def convert(item: Any) -> Any:
+            if isinstance(item, list | tuple):
+                return [convert(element) for element in item]
+            if isinstance(item, fx.Node):
+                value = lookup(item)
+                widen = found is not None and found.widen and isinstance(value, Value)
+                return ops.convert(value, value.dtype.compute) if widen else value
+            return ir_dtype(item) if isinstance(item, torch.dtype) else item
+
+        if found is None:
+            return scalars.OPERATORS[node.target](*map(scalars.as_value, convert(node.args)))
+        args, kwargs = list(node.args), dict(node.kwargs)
+        if isinstance(node.target, OpOverload):
+            given = named_arguments(node)
+            args = [given[name] for name, by_name, _ in parameters(node.target) if not by_name]
+            kwargs = {n: given[n] for n, by_name, _ in parameters(node.target) if by_name and n not in _IGNORED}
+            if given.get("layout") not in (None, torch.strided) or given.get("generator") is not None:
+                raise UnsupportedError("sparse layouts and explicit generators are not supported")
+        with calling(_Call(self, node, lookup)):
+            return found.function(*convert(args), **{name: convert(item) for name, item in kwargs.items()})
+
+    def _keep(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
+        def is_tensor(item: Any) -> bool:
+            return isinstance(item, fx.Node) and isinstance(values[item], Value)
+
+        given = named_arguments(node)
+        sources = [item for item in pytree.tree_leaves(list(given.values())) if is_tensor(item)]
+        attributes = {n: a for n, a in given.items() if not any(isinstance(x, fx.Node) for x in pytree.tree_leaves(a))}
+        layout: list[Any] = []
+
+        def expansion(*operands: Value) -> list[Value]:
+            inner = {
+                **{source: values[source] for source in node.all_input_nodes},
+                **dict(zip(sources, operands, strict=True)),
+            }
+            results = self._conform(self._apply(node, inner.__getitem__), node.meta["val"], node)
+            leaves, spec = pytree.tree_flatten(results)
+            layout.extend([leaves, spec])
+            return [leaf for leaf in leaves if isinstance(leaf, Value)]
+
+        name = str(node.target).removesuffix(".default")
+        made = iter(ops.composite(name, expansion, [values[s] for s in sources], kept=True, **attributes))
+        return pytree.tree_unflatten([next(made) if isinstance(x, Value) else x for x in layout[0]], layout[1])
+
+    def _conform(self, result: Any, expected: Any, node: fx.Node) -> Any:
+        """Holds a rule's result to the type that PyTorch traced."""
+        if isinstance(expected, tuple | list):
+            if len(result) != len(expected):
+                raise UnsupportedError(f"its rule gives {len(result)} results in place of {len(expected)}")
+            used = {user.args[1] for user in node.users if user.target is operator.getitem and user.users}
+            return [
+                self._conform(r, e, node) if i in used else r
+                for i, (r, e) in enumerate(zip(result, expected, strict=True))
+            ]
+        if node.target is torch.ops.aten.sym_size.int and isinstance(expected, torch.SymInt):
+            self._learn(expected, result)
+        if isinstance(expected, SYMBOLIC):
+            return self._number(result, expected)
+        if not isinstance(expected, torch.Tensor):
+            return result
+        dtype, found = ir_dtype(expected.dtype), RULES.get(node.target)
+        if found is not None and found.widen:
+            result = ops.convert(result, dtype)
+        if not isinstance(result, Value) or (result.dtype, result.rank) != (dtype, expected.ndim):
+            raise UnsupportedError(f"its rule gives {result} in place of {dtype}{list(expected.shape)}")
+        for have, want in zip(result.shape, expected.shape, strict=True):
+            self._learn(want, have)
+        traced = [self._known_size(size) for size in expected.shape]
+        shape = [have if want is None else want for have, want in zip(result.shape, traced, strict=True)]
+        return ops.assume_shape(result, shape, "the result must have the size that PyTorch traced")
+
+    def _learn(self, traced: int | torch.SymInt, size: Size) -> None:
+        """PyTorch names a size that depends on data with a new symbol."""
+        if isinstance(traced, torch.SymInt) and traced.node.expr.is_Symbol:
+            self.sizes.known.setdefault(traced.node.expr, size)
+
+    def _number(self, result: Any, expected: Any) -> Any:
+        symbol = expected.node.expr
+        if not isinstance(result, Value):
+            return result
+        result = ops.convert(result, number_dtype(expected))
+        if not (isinstance(expected, torch.SymInt) and symbol.is_Symbol):
+            return result
+        low, high = finite_range(expected.node.shape_env.var_to_range[symbol])
+        # The traced range comes from `torch._check`, which must not be proved by assuming it.
+        for bound, inside in ((low, operator.ge), (high, operator.le)):
+            if abs(bound) < UNBOUNDED:
+                ops.check(inside(result, bound), f"the value {current().location} is outside the range that was traced")
+        self.sizes.known[symbol] = ops.bind_size(
+            result, SizeSymbol(symbol.name, low, high), high if high < UNBOUNDED else None
+        )
+        return self.sizes.known[symbol]
+
+    def draw(self) -> tuple[Value, int]:
+        if self.key is None:
+            self.key = self._root.argument(KEY_TYPE)
+        self.draws += 1
+        return self.key, self.draws
+
+
+@dataclasses.dataclass
+class _Call:
+    lowering: _Lowering
+    node: fx.Node
+    value_of: Callable[[fx.Node], Any]
+
+    @functools.cached_property
+    def _expected(self) -> Sequence[torch.Tensor]:
+        value = self.node.meta["val"]
+        return value if isinstance(value, tuple | list) else [value]
+
+    def size(self, size: int | torch.SymInt | sympy.Expr) -> Size:
+        return self.lowering.sizes.size(size)
+
+    def dtype(self, index: int) -> DType:
+        return ir_dtype(self._expected[index].dtype)
+
+    def shape(self, index: int) -> Shape:
+        return tuple(map(self.size, self._expected[index].shape))
+
+    def random_key(self) -> tuple[Value, int]:
+        """The program's key, and a number that no other draw has."""
+        return self.lowering.draw()
+
+    def draws(self) -> int:
+        return self.lowering.draws

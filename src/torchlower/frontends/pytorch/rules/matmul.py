@@ -1,0 +1,71 @@
+"""Matrix products. Narrow floats are multiplied as they are and summed in f32."""
+
+from typing import Any
+
+from torchlower.errors import UnsupportedError
+from torchlower.frontends.pytorch.rules.registry import aten, result_dtype, result_shape, rule
+from torchlower.ir import DType, Value, ops
+from torchlower.ir.ops import Operand
+
+
+@rule(aten.matmul, aten.mm.default, aten.bmm.default, aten.mv, aten.dot, aten.mm.dtype, aten.bmm.dtype)
+def matmul(a: Value, b: Value, *_: DType) -> Value:
+    return ops.convert(a @ b, result_dtype())
+
+
+@rule(aten._int_mm)
+def int_mm(a: Value, b: Value) -> Value:
+    return ops.dot_general(a, b, ([1], [0]), dtype=DType.I32)
+
+
+@rule(aten.linear)
+def linear(x: Value, weight: Value, bias: Value | None) -> Value:
+    product = ops.dot_general(x, weight, ([-1], [-1]))
+    return ops.convert(product if bias is None else product + bias, result_dtype())
+
+
+def _scaled_sum(bias: Value, product: Value, beta: Operand, alpha: Operand) -> Value:
+    total = product * ops.convert(alpha, product.dtype)
+    if ops.splat_of(beta) != 0:  # PyTorch does not read the bias then, so its NaNs do not spread
+        total = total + ops.convert(bias, product.dtype) * ops.convert(beta, product.dtype)
+    return ops.full(result_shape(), total, result_dtype())
+
+
+@rule(aten.addmm.default, aten.baddbmm.default, aten.addmv)
+def addmm(bias: Value, a: Value, b: Value, *, beta: Operand, alpha: Operand) -> Value:
+    return _scaled_sum(bias, a @ b, beta, alpha)
+
+
+@rule(aten.addbmm)
+def addbmm(bias: Value, a: Value, b: Value, *, beta: Operand, alpha: Operand) -> Value:
+    return _scaled_sum(bias, ops.dot_general(a, b, ([0, 2], [0, 1])), beta, alpha)
+
+
+@rule(aten._scaled_mm.default)
+def scaled_mm(a: Value, b: Value, a_scale: Value, b_scale: Value, bias: Value | None, *options: Any) -> Value:
+    """A scale is one number, or one for each row of `a` or column of `b`."""
+    if a_scale.shape[1:] not in ((), (1,)) or b_scale.shape[:-1] not in ((), (1,)):
+        raise UnsupportedError("scales for blocks of a matrix are not supported")
+    if options[0] is not None:
+        raise UnsupportedError("scale_result is not supported; scale the product itself")
+    product = (ops.convert(a, DType.F32) @ ops.convert(b, DType.F32)) * a_scale * b_scale
+    return ops.convert(product if bias is None else product + bias, result_dtype())
+
+
+@rule(aten._grouped_mm.default)
+def grouped_mm(a: Value, b: Value, ends: Value | None, bias: Value | None, _: DType | None) -> Value:
+    """The groups of a matrix operand end at `ends`. Each group is one product, with the other groups masked."""
+    if bias is not None:
+        raise UnsupportedError("eager takes no bias here")
+    if ends is None:
+        return ops.convert(a @ b, result_dtype())
+    grouped_size = a.shape[0] if b.rank == 3 else b.shape[1] if a.rank == 3 else a.shape[1]
+    positions, starts = ops.arange(grouped_size), ops.pad_axis(ends, 0, 1, -1)
+    member = (starts[:, None] <= positions) & (positions < ends[:, None])
+    if b.rank == 3:
+        product = ops.reduce_sum(ops.where(member[:, :, None], a @ b, 0), 0)
+    elif a.rank == 3:
+        product = ops.reduce_sum(ops.where(member[:, None], a @ b, 0), 0)
+    else:
+        product = ops.where(member[:, None], a, 0) @ ops.where(member[:, :, None], b, 0)
+    return ops.convert(product, result_dtype())

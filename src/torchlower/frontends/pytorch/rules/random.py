@@ -1,0 +1,148 @@
+"""Random operators, from the counter-based generator Threefry-2x32 and the program's key.
+
+The values have eager's distributions, but not its stream.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from torchlower.frontends.pytorch.rules.registry import aten, current_call, prims, result_dtype, result_shape, rule
+from torchlower.ir import DType, Shape, Value, ops, sizes
+from torchlower.ir.ops import Operand
+
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_KEY_PARITY = 0x1BD11BDA
+
+
+def threefry(key: tuple[Value, Value], a: Value, b: Value) -> tuple[Value, Value]:
+    keys = (*key, key[0] ^ key[1] ^ _KEY_PARITY)
+    a, b = a + keys[0], b + keys[1]
+    for block in range(5):
+        for rotation in _ROTATIONS[block % 2]:
+            a = a + b
+            b = ((b << rotation) | (b >> (32 - rotation))) ^ a
+        a, b = a + keys[(block + 1) % 3], b + keys[(block + 2) % 3] + (block + 1)
+    return a, b
+
+
+_passes: ContextVar[tuple[Value, ...]] = ContextVar("passes", default=())
+
+
+@contextmanager
+def loop_pass(count: Value) -> Iterator[None]:
+    """Inside a loop's body, makes what is drawn depend on `count`, the number of passes so far."""
+    token = _passes.set((*_passes.get(), count))
+    try:
+        yield
+    finally:
+        _passes.reset(token)
+
+
+def _key_of_pass(key: Value, count: Value) -> Value:
+    """No draw has the number 0, so this block of the stream is never used for values."""
+    words = ops.bitcast(key, DType.U32)
+    counter = ops.bitcast(ops.convert(count, DType.I32), DType.U32)
+    return ops.bitcast(ops.stack(threefry((words[0], words[1]), counter, ops.zeros_like(counter)), 0), DType.I32)
+
+
+def random_words(shape: Shape) -> tuple[Value, Value]:
+    """Two independent tensors of random u32."""
+    key, draw = current_call().random_key()
+    for passes in _passes.get():
+        key = _key_of_pass(key, passes)
+    count = sizes.product(shape)
+
+    def expansion(key: Value) -> tuple[Value, Value]:
+        words = ops.bitcast(key, DType.U32)
+        return threefry((words[0], words[1]), ops.arange(count, DType.U32), ops.full((count,), draw, DType.U32))
+
+    a, b = ops.composite("random_bits", expansion, [key], draw=draw)
+    return ops.reshape(a, shape), ops.reshape(b, shape)
+
+
+def _unit_interval(words: Value, bits: int, dtype: DType) -> Value:
+    return ops.convert(ops.bitcast(words >> (32 - bits), DType.I32), dtype) * 2.0**-bits
+
+
+def uniform(shape: Shape, dtype: DType) -> Value:
+    """From [0, 1), with as many bits as `dtype` holds, in the type that it computes in."""
+    high, low = random_words(shape)
+    if dtype is DType.F64:
+        return _unit_interval(high, 27, dtype) + _unit_interval(low, 26, dtype) * 2.0**-27
+    return _unit_interval(high, dtype.finfo.nmant + 1, dtype.compute)
+
+
+def normal(shape: Shape, dtype: DType) -> Value:
+    if dtype.is_complex:
+        return ops.make_complex(normal(shape, dtype.real), normal(shape, dtype.real)) * math.sqrt(0.5)
+    radius, angle = (_unit_interval(words, 24, dtype.compute) for words in random_words(shape))
+    return ops.sqrt(-2 * ops.log1p(-radius)) * ops.cos(2 * math.pi * angle)
+
+
+def keep_scaled(x: Value, dropped: float) -> tuple[Value, Value]:
+    kept = uniform(x.shape, DType.F32) >= dropped
+    return x * ops.convert(kept, x.dtype) * (1 / (1 - dropped) if dropped < 1 else 0.0), kept
+
+
+@rule(aten.rand, aten.rand_like, widen=True)
+def rand(*_: Any, **__: Any) -> Value:
+    return uniform(result_shape(), result_dtype())
+
+
+@rule(aten.uniform, widen=True)
+def uniform_between(x: Value, low: Operand, high: Operand) -> Value:
+    return uniform(x.shape, result_dtype()) * ops.sub(high, low) + low
+
+
+@rule(prims.uniform, widen=True)
+def prims_uniform(_: Any, *, low: float, high: float, **__: Any) -> Value:
+    return uniform(result_shape(), result_dtype()) * (high - low) + low
+
+
+@rule(aten.randn, aten.randn_like, widen=True)
+def randn(*_: Any, **__: Any) -> Value:
+    return normal(result_shape(), result_dtype())
+
+
+@rule(aten.normal, widen=True)
+def normal_with(mean: Operand, std: Operand, *_: Any, **__: Any) -> Value:
+    return normal(result_shape(), result_dtype()) * std + mean
+
+
+rule(aten.normal_functional, widen=True)(lambda _, mean, std: normal_with(mean, std))
+rule(prims.normal, widen=True)(lambda _, *, mean, std, **__: normal_with(mean, std))
+
+
+def _integers(low: Operand, high: Operand) -> Value:
+    upper, lower = (ops.convert(words, DType.I64) for words in random_words(result_shape()))
+    return (((upper >> 1) << 32) | lower) % ops.sub(ops.convert(high, DType.I64), low) + low
+
+
+rule(aten.randint.default, widen=True)(lambda high, _, **__: _integers(0, high))
+rule(aten.randint.low, widen=True)(lambda low, high, _, **__: _integers(low, high))
+rule(aten.randint_like.default, aten.randint_like.Tensor, widen=True)(lambda _, high, **__: _integers(0, high))
+rule(aten.randint_like.low_dtype, widen=True)(lambda _, low, high, **__: _integers(low, high))
+
+
+@rule(aten.randperm, widen=True)
+def randperm(*_: Any, **__: Any) -> Value:
+    first, second = (ops.bitcast(words, DType.I32) for words in random_words(result_shape()))
+    return ops.sort(*ops.sort(first, second, ops.arange(first.numel))[1:])[1]
+
+
+@rule(aten.bernoulli, widen=True)
+def bernoulli(x: Value, probability: Operand | None = None) -> Value:
+    return uniform(x.shape, DType.F32) < (x if probability is None else probability)
+
+
+@rule(aten.dropout, widen=True)
+def dropout(x: Value, dropped: float, training: bool) -> Value:
+    return keep_scaled(x, dropped)[0] if training and dropped else x
+
+
+@rule(aten.native_dropout, widen=True)
+def native_dropout(x: Value, dropped: float, training: bool | None) -> tuple[Value, Value]:
+    return (x, ops.full(x.shape, True, DType.BOOL)) if training is False else keep_scaled(x, dropped)
