@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
+from torchlower.driver.compiler import Compiler, EngineChoice
+from torchlower.driver.pipeline import Function
 from torchlower.engines import Executable, get_engine
 from torchlower.ir import TensorType
 from torchlower.ir.interpreter import interpret, substitute_attribute
@@ -12,8 +14,6 @@ from torchlower.passes.checks import assertions_as_result
 from torchlower.runtime.arguments import Symbols
 from torchlower.runtime.boundary import adapt, raising_failures
 from torchlower.runtime.compiled import CompiledFunction, Source
-from torchlower.runtime.compiler import Compiler, EngineChoice
-from torchlower.runtime.pipeline import Function
 from torchlower.targets import get_target
 from torchlower.tensors import to_array, to_tensor
 

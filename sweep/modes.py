@@ -15,10 +15,10 @@ from torch.utils import _pytree as pytree
 from sweep import backends
 from sweep.cases import Case, as_tensors
 from sweep.comparison import DETERMINED_PART, Tensors, in_fixed_order
+from torchlower.driver.pipeline import Function, to_function
 from torchlower.errors import LoweringError
 from torchlower.frontends.pytorch.capture.export import export
 from torchlower.frontends.pytorch.capture.importers import import_export, import_graph
-from torchlower.runtime.pipeline import Function, to_function
 
 
 class UntraceableError(Exception):

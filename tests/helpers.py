@@ -8,10 +8,10 @@ import torch
 
 import torchlower
 from torchlower import trees
+from torchlower.driver.pipeline import capture, to_function
 from torchlower.engines import TARGET_OF_ENGINE, get_engine
 from torchlower.ir import TensorType
 from torchlower.ir.interpreter import interpret
-from torchlower.runtime.pipeline import capture, to_function
 from torchlower.tensors import ir_dtype
 
 ENGINE_OF_TARGET = {target: engine for engine, target in TARGET_OF_ENGINE.items()} | {"torch": "iree"}

@@ -8,7 +8,7 @@ from torch import nn
 import torchlower
 from tests.helpers import assert_matches
 from torchlower import LoadError, LoweringError, fx
-from torchlower.runtime import limits, pipeline
+from torchlower.driver import limits, pipeline
 
 IDS = torch.tensor([[1, 4, 2]])
 

@@ -14,8 +14,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import torchlower
 from torchlower import LoweringError, fx
 from torchlower.cli.main import main
+from torchlower.driver import request
 from torchlower.engines import xla
-from torchlower.runtime import request
 
 SECRET = 0.123456
 

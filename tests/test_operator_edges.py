@@ -6,7 +6,7 @@ import torch
 from sweep import backends
 from sweep.comparison import difference
 from tests.special_values import differences, special_cases
-from torchlower.runtime.pipeline import capture, to_function
+from torchlower.driver.pipeline import capture, to_function
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

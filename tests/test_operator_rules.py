@@ -8,8 +8,8 @@ from torch.nn import functional as F
 
 from sweep import backends
 from tests.helpers import assert_matches, tensors_in
+from torchlower.driver.pipeline import capture, to_function
 from torchlower.errors import ArgumentError, LoweringError
-from torchlower.runtime.pipeline import capture, to_function
 
 aten = torch.ops.aten
 

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 import torchlower
 from tests.helpers import assert_matches
+from torchlower.driver.pipeline import capture, decomposition_policy
 from torchlower.frontends.pytorch.rules.lowering import lower_program
 from torchlower.ir.interpreter import interpret
 from torchlower.passes.simplify import simplify
-from torchlower.runtime.pipeline import capture, decomposition_policy
 from torchlower.tensors import to_array, to_tensor
 
 DTYPES = [torch.float32, torch.int64, torch.int32, torch.uint8, torch.bool, torch.float64]

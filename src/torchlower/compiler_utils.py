@@ -3,10 +3,10 @@
 import enum
 from dataclasses import dataclass
 
+from torchlower.driver.module import Module
+from torchlower.driver.torch_mlir_pipelines import PASS_OF_TARGET, Pass, parse_pipeline, run_passes
 from torchlower.errors import LoweringError
 from torchlower.options import canonical_target
-from torchlower.runtime.module import Module
-from torchlower.runtime.named_passes import PASS_OF_TARGET, Pass, parse_pipeline, run_passes
 
 __all__ = [
     "BackendLoweringOptions",

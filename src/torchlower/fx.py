@@ -7,16 +7,16 @@ from typing import Any
 import torch
 
 from torchlower.compiler_utils import OutputType, show_stage
+from torchlower.driver.limits import check_model
+from torchlower.driver.module import Module
+from torchlower.driver.pipeline import Decompositions, capture
+from torchlower.driver.request import Request
+from torchlower.driver.torch_mlir_pipelines import PASS_OF_TARGET, print_after
 from torchlower.errors import LoweringError
 from torchlower.extras.fx_decomp_util import get_decomposition_table
 from torchlower.frontends.pytorch.capture.importers import import_graph
 from torchlower.frontends.pytorch.capture.program import Program
 from torchlower.options import TargetOptions
-from torchlower.runtime.limits import check_model
-from torchlower.runtime.module import Module
-from torchlower.runtime.named_passes import PASS_OF_TARGET, print_after
-from torchlower.runtime.pipeline import Decompositions, capture
-from torchlower.runtime.request import Request
 
 __all__ = ["OutputType", "export_and_import", "get_decomposition_table", "stateless_fx_import"]
 

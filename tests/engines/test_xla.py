@@ -8,11 +8,11 @@ import torch
 
 import torchlower
 from tests.helpers import assert_matches
+from torchlower.driver.compiler import full_precision_products
+from torchlower.driver.pipeline import capture, to_function
 from torchlower.engines import get_engine
 from torchlower.engines.xla import cluster, cuda
 from torchlower.options import TargetOptions
-from torchlower.runtime.compiler import full_precision_products
-from torchlower.runtime.pipeline import capture, to_function
 from torchlower.targets import stablehlo
 
 

@@ -9,9 +9,9 @@ from torch.nn import functional
 
 import torchlower
 from tests.helpers import assert_matches
+from torchlower.driver.pipeline import capture, to_function
 from torchlower.ir.interpreter import interpret
 from torchlower.passes import tuning
-from torchlower.runtime.pipeline import capture, to_function
 
 aten = torch.ops.aten
 

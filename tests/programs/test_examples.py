@@ -11,7 +11,7 @@ import torchlower
 from examples import custom_operator, generate, sampling_loop, train
 from examples.resnet import ResNet
 from tests.programs.test_state import results_written_in_place
-from torchlower.runtime.compiler import Compiler
+from torchlower.driver.compiler import Compiler
 
 
 @pytest.mark.parametrize("target", ["stablehlo", "linalg"])

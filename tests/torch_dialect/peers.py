@@ -7,7 +7,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import torch as torch_dialect
 from torch_mlir.passmanager import PassManager
 
-from torchlower.runtime.named_passes import parse_pipeline, read_module, run_passes
+from torchlower.driver.torch_mlir_pipelines import parse_pipeline, read_module, run_passes
 
 TO_STABLEHLO = "builtin.module(torch-backend-to-stablehlo-backend-pipeline)"
 

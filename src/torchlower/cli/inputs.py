@@ -15,7 +15,7 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torchlower.cli.models import Case
 from torchlower.errors import LoadError
 from torchlower.ir import DType
-from torchlower.runtime.saved.checkpoints import open_safetensors
+from torchlower.serialization.weights import open_safetensors
 from torchlower.tensors import TORCH_DTYPES, to_tensor
 
 _SHAPE = re.compile(r"(?P<shape>\d+(?:[x,]\d+)*|scalar)(?::(?P<dtype>[\w.]+))?")

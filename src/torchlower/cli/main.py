@@ -7,19 +7,19 @@ from typing import Any
 
 import click
 
+from torchlower import api
 from torchlower.cli import models
 from torchlower.cli.console import Group, working
 from torchlower.cli.inputs import with_inputs
 from torchlower.cli.run import run
 from torchlower.diagnostics import check as checking
 from torchlower.diagnostics.coverage import Support, survey
+from torchlower.driver.pipeline import capture
+from torchlower.driver.request import Request
 from torchlower.engines import TARGET_OF_ENGINE
 from torchlower.errors import LoweringError
 from torchlower.options import TARGETS, TargetOptions, canonical_target
-from torchlower.runtime import api
-from torchlower.runtime.pipeline import capture
-from torchlower.runtime.request import Request
-from torchlower.runtime.saved.saving import has_external_values, self_contained
+from torchlower.serialization.saving import has_external_values, self_contained
 
 _MODEL_HELP = """\b
 MODEL is one of:

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from torchlower.driver.module import Module
+from torchlower.driver.torch_mlir_pipelines import Pass, parse_pipeline, read_module, run_passes
 from torchlower.errors import LoweringError, MissingExtraError
-from torchlower.runtime.module import Module
-from torchlower.runtime.named_passes import Pass, parse_pipeline, read_module, run_passes
-from torchlower.runtime.saved.saving import replacing
+from torchlower.serialization.saving import replacing
 
 _STANDARD_STREAM = "-"
 _DESCRIPTION = """Lowers a Torch-dialect file, as text or bytecode, that torchlower or torch-mlir wrote.

@@ -16,8 +16,8 @@ from torchlower.cli.inputs import read_inputs
 from torchlower.engines import TARGET_OF_ENGINE
 from torchlower.errors import ArgumentError
 from torchlower.ir import TensorType
-from torchlower.runtime.saved.loading import load
-from torchlower.runtime.saved.saving import replacing
+from torchlower.serialization.loading import load
+from torchlower.serialization.saving import replacing
 from torchlower.signature import Signature, Slot
 from torchlower.tensors import TORCH_DTYPES, ir_dtype
 

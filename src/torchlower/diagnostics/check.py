@@ -12,6 +12,8 @@ from torch.utils import _pytree as pytree
 
 from torchlower.diagnostics.differences import Difference, compare, default_tolerance, named_leaves
 from torchlower.diagnostics.faults import Fault, Finding, Investigation
+from torchlower.driver.pipeline import Decompositions, capture
+from torchlower.driver.request import Request
 from torchlower.errors import Location, LoweringError, Problem
 from torchlower.frontends.pytorch.capture.eager import evaluate
 from torchlower.frontends.pytorch.capture.graphs import outputs, walk
@@ -19,8 +21,6 @@ from torchlower.frontends.pytorch.capture.locations import locate, users_line
 from torchlower.frontends.pytorch.capture.program import Program
 from torchlower.options import TargetOptions
 from torchlower.runtime.arguments import flatten_call
-from torchlower.runtime.pipeline import Decompositions, capture
-from torchlower.runtime.request import Request
 
 
 @dataclass(frozen=True)

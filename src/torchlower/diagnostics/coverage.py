@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
 
+from torchlower.driver.request import Request
 from torchlower.errors import LoweringError, Problem
 from torchlower.frontends.pytorch.capture.graphs import walk
 from torchlower.frontends.pytorch.capture.locations import locate, operator_name
 from torchlower.frontends.pytorch.capture.program import Program
 from torchlower.frontends.pytorch.capture.slices import around
 from torchlower.frontends.pytorch.rules.lowering import describe_types
-from torchlower.runtime.request import Request
 
 
 @dataclass

@@ -10,6 +10,8 @@ import torch
 from torch import fx
 
 from torchlower.diagnostics.differences import Difference, compare
+from torchlower.driver.module import TORCH_DIALECT
+from torchlower.driver.request import Request
 from torchlower.engines import Executable, get_engine
 from torchlower.errors import Location, LoweringError, MissingExtraError, UnsupportedError
 from torchlower.frontends.pytorch.capture.locations import locate
@@ -22,8 +24,6 @@ from torchlower.passes.simplify import simplify
 from torchlower.passes.specialize import specialize
 from torchlower.runtime.arguments import as_tensor, bind_sizes
 from torchlower.runtime.boundary import adapt
-from torchlower.runtime.module import TORCH_DIALECT
-from torchlower.runtime.request import Request
 from torchlower.targets import get_target
 from torchlower.tensors import to_array, to_tensor
 

@@ -9,10 +9,10 @@ from typing import Any, Protocol
 import torch
 
 from torchlower.engines import Executable
-from torchlower.engines.interrupts import Uninterrupted
 from torchlower.runtime.arguments import Symbols, as_tensor, bind_sizes, flatten_call
-from torchlower.runtime.held import HeldTensors
 from torchlower.runtime.in_place import written_arguments
+from torchlower.runtime.interrupts import Uninterrupted
+from torchlower.runtime.resident import HeldTensors
 from torchlower.signature import Signature
 
 CACHED_SIZES = 32  # executables kept for one function, on an engine that compiles for each set of sizes

@@ -10,14 +10,14 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from torchlower.driver.module import Contents, Module
 from torchlower.errors import LoadError
 from torchlower.options import TARGETS, TargetOptions
-from torchlower.runtime.module import Contents, Module
-from torchlower.runtime.saved import envelope
-from torchlower.runtime.saved.checkpoints import Checkpoint, Tensors, conformed, open_safetensors, with_checkpoint
-from torchlower.runtime.saved.entries import Entry
-from torchlower.runtime.saved.saving import STAMP, weights_path
-from torchlower.runtime.saved.schema import decode_signature, decode_type
+from torchlower.serialization import envelope
+from torchlower.serialization.entries import Entry
+from torchlower.serialization.saving import STAMP, weights_path
+from torchlower.serialization.schema import decode_signature, decode_type
+from torchlower.serialization.weights import Checkpoint, Tensors, conformed, open_safetensors, with_checkpoint
 from torchlower.signature import Signature, Slot
 from torchlower.targets.text import Text
 from torchlower.tensors import TORCH_DTYPES

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torchlower.driver.compiler import EngineChoice
 from torchlower.engines import Executable
 from torchlower.ir import DType, Graph, TensorType, sizes
 from torchlower.options import Partitioning, TargetOptions
@@ -13,7 +14,6 @@ from torchlower.passes.checks import assertions_as_result
 from torchlower.passes.rewrite import remove_dead_nodes
 from torchlower.runtime.arguments import Symbols
 from torchlower.runtime.boundary import adapt, on_own_devices, raising_failures
-from torchlower.runtime.compiler import EngineChoice
 from torchlower.runtime.in_place import held_arguments
 from torchlower.signature import Signature
 from torchlower.targets import get_target, write_module

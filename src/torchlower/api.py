@@ -6,17 +6,17 @@ from typing import Any
 
 from torch.utils import _pytree as pytree
 
+from torchlower.distributed.placing import named_parameters, place, require_xla
+from torchlower.driver.limits import check_model
+from torchlower.driver.module import Module
+from torchlower.driver.pipeline import Decompositions, capture
+from torchlower.driver.request import Request
 from torchlower.frontends.pytorch.capture.program import Program, Weights
 from torchlower.frontends.pytorch.capture.sharing import share_tensors
 from torchlower.options import TargetOptions
+from torchlower.runtime import processes
 from torchlower.runtime.compiled import CompiledFunction
-from torchlower.runtime.limits import check_model
-from torchlower.runtime.module import Module
-from torchlower.runtime.pipeline import Decompositions, capture
-from torchlower.runtime.request import Request
-from torchlower.runtime.saved.checkpoints import require_values
-from torchlower.runtime.sharded import processes
-from torchlower.runtime.sharded.placing import named_parameters, place, require_xla
+from torchlower.serialization.weights import require_values
 from torchlower.sharding import Sharding, mesh_axes, parameter_splits
 
 

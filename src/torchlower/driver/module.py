@@ -9,20 +9,20 @@ from typing import Any
 
 import torch
 
+from torchlower.driver.compiler import Compiler, EngineChoice
+from torchlower.driver.operation import Operation, portable_artifact
+from torchlower.driver.pipeline import Function
 from torchlower.engines import TARGET_OF_ENGINE, Plan
 from torchlower.errors import LoweringError, needs_extra
 from torchlower.frontends.pytorch.capture.program import Program
 from torchlower.frontends.torch_dialect import writing
 from torchlower.options import TargetOptions
 from torchlower.runtime.compiled import CompiledFunctions, Source
-from torchlower.runtime.compiler import Compiler, EngineChoice
 from torchlower.runtime.in_place import held_arguments
-from torchlower.runtime.operation import Operation, portable_artifact
-from torchlower.runtime.pipeline import Function
-from torchlower.runtime.saved import saving
-from torchlower.runtime.saved.checkpoints import Checkpoint, require_values, with_checkpoint
-from torchlower.runtime.saved.entries import Entry, TextSource
-from torchlower.runtime.sharded.function import compiled_function
+from torchlower.runtime.on_mesh import compiled_function
+from torchlower.serialization import saving
+from torchlower.serialization.entries import Entry, TextSource
+from torchlower.serialization.weights import Checkpoint, require_values, with_checkpoint
 from torchlower.signature import Signature
 from torchlower.targets import get_target, write_module
 from torchlower.targets.finite import without_infinities

@@ -6,7 +6,7 @@ from typing import Any, get_args
 from torchlower.ir import DType, Size, TensorType, sizes
 from torchlower.ir.requirements import Relation, Requirement
 from torchlower.ir.sizes import SizeSymbol
-from torchlower.runtime.saved.nesting import decode_tree, encode_tree
+from torchlower.serialization.nesting import decode_tree, encode_tree
 from torchlower.signature import Signature, Slot
 
 _KINDS = ("weight", "state", "input", "key", "output")

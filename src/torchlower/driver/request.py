@@ -7,6 +7,11 @@ from typing import Any
 
 from torchlower.diagnostics.reports.folder import is_enabled, write_report
 from torchlower.diagnostics.reports.reduction import smallest_failing
+from torchlower.distributed.placing import with_constants
+from torchlower.driver.compiler import Compiler, EngineChoice
+from torchlower.driver.limits import check_program
+from torchlower.driver.module import TORCH_DIALECT, Contents, Module
+from torchlower.driver.pipeline import Decompositions, Function, by_overload, decomposition_policy, to_function
 from torchlower.engines import TARGET_OF_ENGINE, get_engine
 from torchlower.errors import LoweringError
 from torchlower.frontends.pytorch.capture.operators import resolve
@@ -14,12 +19,7 @@ from torchlower.frontends.pytorch.capture.program import Program
 from torchlower.frontends.torch_dialect import contract
 from torchlower.options import TargetOptions, canonical_target
 from torchlower.runtime.compiled import CompiledFunction
-from torchlower.runtime.compiler import Compiler, EngineChoice
-from torchlower.runtime.limits import check_program
-from torchlower.runtime.module import TORCH_DIALECT, Contents, Module
-from torchlower.runtime.pipeline import Decompositions, Function, by_overload, decomposition_policy, to_function
-from torchlower.runtime.sharded.function import compiled_function
-from torchlower.runtime.sharded.placing import with_constants
+from torchlower.runtime.on_mesh import compiled_function
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from torchlower import trees
+from torchlower.driver.request import Request
 from torchlower.engines import get_engine
 from torchlower.errors import ArgumentError, LoweringError
 from torchlower.frontends.pytorch.capture.gpu import without_gpu_kernels
@@ -23,7 +24,6 @@ from torchlower.ir import Size, sizes
 from torchlower.options import TargetOptions
 from torchlower.runtime.arguments import as_tensor, bind_sizes
 from torchlower.runtime.compiled import CACHED_SIZES
-from torchlower.runtime.request import Request
 
 _OPTIONS = ("engine", "engine_options", "decompositions", "narrow_f64", "winograd")
 

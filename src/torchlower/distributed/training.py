@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from torchlower.distributed.placing import named_parameters, place
 from torchlower.frontends.pytorch.capture.program import Program
 from torchlower.options import Split
-from torchlower.runtime.sharded import processes
-from torchlower.runtime.sharded.placing import named_parameters, place
+from torchlower.runtime import processes
 from torchlower.sharding import Sharding, input_splits, mesh_axes, parameter_splits
 
 States = Mapping[torch.Tensor, Mapping[str, Any]]

@@ -11,20 +11,20 @@ import numpy as np
 import torch
 
 from torchlower import trees
-from torchlower.engines.interrupts import Uninterrupted
+from torchlower.distributed.placing import require_xla
+from torchlower.distributed.training import StepSharding
+from torchlower.driver.module import Module
+from torchlower.driver.pipeline import Decompositions
+from torchlower.driver.request import Request
 from torchlower.errors import ArgumentError
 from torchlower.frontends.pytorch.capture.export import ambient_autocast
 from torchlower.frontends.pytorch.capture.training.hyperparameters import Guard, map_options
 from torchlower.frontends.pytorch.capture.training.trace import Recipe, TracedStep, autograd_nodes, trace_step
 from torchlower.options import TargetOptions
 from torchlower.runtime.compiled import CACHED_SIZES, CompiledFunction
-from torchlower.runtime.module import Module
-from torchlower.runtime.pipeline import Decompositions
-from torchlower.runtime.request import Request
-from torchlower.runtime.sharded.placing import require_xla
-from torchlower.runtime.sharded.training import StepSharding
-from torchlower.runtime.training.snapshot import Snapshot
+from torchlower.runtime.interrupts import Uninterrupted
 from torchlower.sharding import Sharding
+from torchlower.training.snapshot import Snapshot
 
 Batch = tuple[dict[str, trees.Tree], list[str], list[torch.Tensor]]
 

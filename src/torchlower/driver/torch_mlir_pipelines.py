@@ -7,12 +7,12 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from torchlower.driver.module import TORCH_DIALECT, Contents, Module
+from torchlower.driver.request import Request
 from torchlower.errors import LoweringError
 from torchlower.frontends.pytorch.capture.operators import resolve
 from torchlower.frontends.pytorch.capture.program import Program
 from torchlower.frontends.torch_dialect.reading import read
-from torchlower.runtime.module import TORCH_DIALECT, Contents, Module
-from torchlower.runtime.request import Request
 from torchlower.signature import Signature, Slot
 
 TO_CONTRACT = "torchdynamo-export-to-torch-backend-pipeline"

@@ -15,8 +15,8 @@ import torch
 
 from torchlower.engines.spread import Box, SpreadTensor
 from torchlower.errors import LoadError
-from torchlower.runtime.saved.checkpoints import open_safetensors, shards
-from torchlower.runtime.saved.saving import replacing
+from torchlower.serialization.saving import replacing
+from torchlower.serialization.weights import open_safetensors, shards
 
 MANIFEST, _KIND, _FORMAT = "checkpoint.json", "torchlower checkpoint", 1
 _STARTS = "torchlower.starts"  # in a file's metadata: where each of its tensors begins in the whole one

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from torchlower.runtime import processes
 from torchlower.runtime.compiled import CompiledFunction, Source
-from torchlower.runtime.held import HeldTensors
-from torchlower.runtime.sharded import processes
+from torchlower.runtime.resident import HeldTensors
 from torchlower.signature import Signature
 
 

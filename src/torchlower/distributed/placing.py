@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from torchlower.driver.pipeline import Function
 from torchlower.errors import LoweringError
 from torchlower.frontends.pytorch.capture.program import Program
 from torchlower.ir import Value, ops, sizes
@@ -15,7 +16,6 @@ from torchlower.ir.requirements import Requirement
 from torchlower.options import MeshAxes, Split
 from torchlower.passes.rewrite import inline
 from torchlower.passes.simplify import simplify
-from torchlower.runtime.pipeline import Function
 from torchlower.sharding import Sharding, check_divides, input_splits, mesh_axes, piece_count
 from torchlower.signature import Slot
 from torchlower.targets.stablehlo.sharding import CONSTRAINT

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torchlower.driver.pipeline import Function
 from torchlower.engines import TARGET_OF_ENGINE, Engine, Executable, get_engine
 from torchlower.errors import LoweringError
 from torchlower.options import TargetOptions
@@ -18,7 +19,6 @@ from torchlower.passes.weights import hoist_weights
 from torchlower.runtime.arguments import Symbols
 from torchlower.runtime.boundary import adapt, on_own_devices, raising_failures
 from torchlower.runtime.in_place import fence_window_writes, held_arguments, keep_state_on_failure, windowed_updates
-from torchlower.runtime.pipeline import Function
 from torchlower.signature import Signature
 from torchlower.targets import get_target, write_module
 

@@ -14,14 +14,14 @@ import safetensors.torch
 import torch
 
 from torchlower.errors import LoadError
-from torchlower.runtime.saved import envelope
-from torchlower.runtime.saved.checkpoints import Tensors, open_safetensors
-from torchlower.runtime.saved.entries import Entry
-from torchlower.runtime.saved.schema import encode_signature, encode_type
+from torchlower.serialization import envelope
+from torchlower.serialization.entries import Entry
+from torchlower.serialization.schema import encode_signature, encode_type
+from torchlower.serialization.weights import Tensors, open_safetensors
 from torchlower.tensors import lacks_values
 
 if TYPE_CHECKING:
-    from torchlower.runtime.module import Contents
+    from torchlower.driver.module import Contents
 
 STAMP = "torchlower.checksum"  # in a weights file's metadata; it pairs the file with its text
 

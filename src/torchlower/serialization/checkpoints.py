@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from torchlower.engines.interrupts import Uninterrupted
+from torchlower.distributed.training import held_splits
 from torchlower.engines.spread import SpreadTensor, become
 from torchlower.errors import ArgumentError, LoadError
 from torchlower.frontends.pytorch.capture.meta import derived_buffers
 from torchlower.options import Split
-from torchlower.runtime.saved import pieces
-from torchlower.runtime.saved.checkpoints import listing
-from torchlower.runtime.sharded import processes
-from torchlower.runtime.sharded.training import held_splits
+from torchlower.runtime import processes
+from torchlower.runtime.interrupts import Uninterrupted
+from torchlower.serialization import shards as pieces
+from torchlower.serialization.weights import listing
 from torchlower.sharding import Sharding, mesh_axes
 from torchlower.tensors import home_device
 

@@ -1,0 +1,1 @@
+"""The one path from a program to a module or a callable."""
