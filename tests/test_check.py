@@ -11,9 +11,9 @@ from tests.helpers import assert_matches
 from torchlower import LoweringError
 from torchlower.diagnostics.differences import compare
 from torchlower.engines import iree, xla
+from torchlower.engines.xla import tuning
 from torchlower.frontends.pytorch.rules.registry import RULES, Rule
 from torchlower.ir import ops
-from torchlower.passes import tuning
 from torchlower.passes.rewrite import rewrite
 from torchlower.targets import get_target
 from torchlower.targets.text import Text

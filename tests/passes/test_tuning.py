@@ -10,8 +10,8 @@ from torch.nn import functional
 import torchlower
 from tests.helpers import assert_matches
 from torchlower.driver.pipeline import capture, to_function
+from torchlower.engines.xla import tuning
 from torchlower.ir.interpreter import interpret
-from torchlower.passes import tuning
 
 aten = torch.ops.aten
 

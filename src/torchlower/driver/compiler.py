@@ -8,9 +8,9 @@ import torch
 
 from torchlower.driver.pipeline import Function
 from torchlower.engines import TARGET_OF_ENGINE, Engine, Executable, get_engine
+from torchlower.engines.xla import tuning
 from torchlower.errors import LoweringError
 from torchlower.options import TargetOptions
-from torchlower.passes import tuning
 from torchlower.passes.checks import assertions_as_result
 from torchlower.passes.quantized import lower_quantized
 from torchlower.passes.simplify import simplify

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from torchlower.engines.spread import SpreadTensor, become
+from torchlower.engines.sharded_tensor import SpreadTensor, become
 from torchlower.errors import ArgumentError, needs_extra
 from torchlower.options import MeshAxes, Split
 from torchlower.sharding import Sharding, input_splits

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torchlower.distributed.training import held_splits
-from torchlower.engines.spread import SpreadTensor, become
+from torchlower.engines.sharded_tensor import SpreadTensor, become
 from torchlower.errors import ArgumentError, LoadError
 from torchlower.frontends.pytorch.capture.meta import derived_buffers
 from torchlower.options import Split

@@ -13,7 +13,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from torchlower.engines.spread import Box, SpreadTensor
+from torchlower.engines.sharded_tensor import Box, SpreadTensor
 from torchlower.errors import LoadError
 from torchlower.serialization.saving import replacing
 from torchlower.serialization.weights import open_safetensors, shards

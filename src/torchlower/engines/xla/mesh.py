@@ -13,7 +13,7 @@ import torch
 from jax.sharding import NamedSharding, PartitionSpec
 
 from torchlower.engines import Held
-from torchlower.engines.spread import Box, SpreadTensor
+from torchlower.engines.sharded_tensor import Box, SpreadTensor
 from torchlower.engines.xla import cluster, cuda
 from torchlower.engines.xla.memory import from_buffer
 from torchlower.errors import ArgumentError, LoweringError

@@ -4,10 +4,10 @@ import functools
 import math
 from typing import Any
 
+from torchlower.engines.xla.tuning.winograd import Tiling
 from torchlower.ir import DType, Node, Value, ops
+from torchlower.passes.convolution import MAX_UNROLLED_TAPS, taps
 from torchlower.passes.rewrite import Replacement
-from torchlower.passes.tuning.convolution import MAX_UNROLLED_TAPS, taps
-from torchlower.passes.tuning.winograd import Tiling
 
 
 def _is(node: Node, name: str) -> bool:

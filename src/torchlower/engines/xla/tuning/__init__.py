@@ -9,13 +9,14 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from torchlower.engines.xla.tuning import gradients, products, winograd
 from torchlower.ir import DType, Graph, Node, Value
+from torchlower.passes import convolution
+from torchlower.passes.fold_affine import fold_affine
 from torchlower.passes.inline import inline_composites
 from torchlower.passes.layout import channels_last
 from torchlower.passes.rewrite import Replacement, Rule, rewrite
 from torchlower.passes.simplify import simplify
-from torchlower.passes.tuning import convolution, gradients, products, winograd
-from torchlower.passes.tuning.affine import fold_affine
 from torchlower.passes.weight_layout import contract_weights_last
 
 
