@@ -6,9 +6,9 @@ import math
 import torch
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, SampleInput, UnaryUfuncInfo
 
-from sweep.cases import Case, entries, seeded_cases
-from sweep.comparison import DEFAULT_TOLERANCE, TOLERANCES, difference
-from sweep.modes import Forward
+from torchlower.diagnostics.conformance.cases import Case, entries, seeded_cases
+from torchlower.diagnostics.conformance.comparison import DEFAULT_TOLERANCE, TOLERANCES, difference
+from torchlower.diagnostics.conformance.modes import Forward
 
 MAGNITUDES = [0.0, 1e-20, 1e-4, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 30.0, 88.0, 100.0, 1e20, math.inf]
 SPECIAL = [math.nan, math.inf, -math.inf, 0.0, -0.0]

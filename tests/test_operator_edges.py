@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from sweep import backends
-from sweep.comparison import difference
 from tests.special_values import differences, special_cases
+from torchlower.diagnostics.conformance import backends
+from torchlower.diagnostics.conformance.comparison import difference
 from torchlower.driver.pipeline import capture, to_function
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from sweep import backends
 from tests.helpers import assert_matches, tensors_in
+from torchlower.diagnostics.conformance import backends
 from torchlower.driver.pipeline import capture, to_function
 from torchlower.errors import ArgumentError, LoweringError
 

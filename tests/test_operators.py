@@ -9,9 +9,9 @@ import operator
 import pytest
 import torch
 
-from sweep.cases import entries, takes
-from sweep.judging import judge
-from sweep.results import PASS, SKIPPED
+from torchlower.diagnostics.conformance.cases import entries, takes
+from torchlower.diagnostics.conformance.judging import judge
+from torchlower.diagnostics.conformance.results import PASS, SKIPPED
 from torchlower.frontends.pytorch.rules import registry
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -7,11 +7,11 @@ import time
 import pytest
 import torch
 
-from sweep.comparison import difference
-from sweep.judging import judge
-from sweep.report import write_docs
-from sweep.results import CRASH, PASS, REFUSED, WRONG, Column, Result, Store
-from sweep.workers import Task, run_isolated
+from scripts.coverage_page import write_docs
+from torchlower.diagnostics.conformance.comparison import difference
+from torchlower.diagnostics.conformance.judging import judge
+from torchlower.diagnostics.conformance.results import CRASH, PASS, REFUSED, WRONG, Column, Result, Store
+from torchlower.diagnostics.conformance.workers import Task, run_isolated
 from torchlower.frontends.pytorch.rules.registry import RULES, Rule
 from torchlower.ir import ops
 

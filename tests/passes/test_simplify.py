@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.primitive_cases import CASES, F32, SIZES, STATIC
+from torchlower.diagnostics.conformance.primitive_cases import CASES, F32, SIZES, STATIC
 from torchlower.errors import LoweringError
 from torchlower.ir import TensorType, ops
 from torchlower.ir.builder import trace

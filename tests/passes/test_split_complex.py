@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.primitive_cases import CASES, SIZES, STATIC, assert_same
+from torchlower.diagnostics.conformance.primitive_cases import CASES, SIZES, STATIC, assert_same
 from torchlower.errors import LoweringError
 from torchlower.ir import DType, TensorType, ops
 from torchlower.ir.builder import emit, trace

@@ -7,7 +7,21 @@ import sys
 import numpy as np
 import pytest
 
-from tests.primitive_cases import CASES, EMPTY_SIZES, F32, F64, I64, SIZES, STATIC, Case, Input, M, N, between, given
+from torchlower.diagnostics.conformance.primitive_cases import (
+    CASES,
+    EMPTY_SIZES,
+    F32,
+    F64,
+    I64,
+    SIZES,
+    STATIC,
+    Case,
+    Input,
+    M,
+    N,
+    between,
+    given,
+)
 from torchlower.engines import iree
 from torchlower.errors import ArgumentError
 from torchlower.ir import DType, TensorType, ops

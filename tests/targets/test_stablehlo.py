@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.helpers import check_against_eager
-from tests.primitive_cases import CASES, EMPTY_SIZES, SIZES, STATIC
+from torchlower.diagnostics.conformance.primitive_cases import CASES, EMPTY_SIZES, SIZES, STATIC
 from torchlower.engines import get_engine
 from torchlower.ir import DType, TensorType
 from torchlower.ir.verifier import verify

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.primitive_cases import CASES, EMPTY_SIZES, STATIC, assert_same
 from tests.targets.tosa_harness import run
+from torchlower.diagnostics.conformance.primitive_cases import CASES, EMPTY_SIZES, STATIC, assert_same
 from torchlower.errors import LoweringError
 from torchlower.ir import DType
 from torchlower.ir.interpreter import interpret

@@ -12,9 +12,9 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.export import Dim
 from torch.utils import _pytree as pytree
 
-from sweep import backends
-from sweep.cases import Case, as_tensors
-from sweep.comparison import DETERMINED_PART, Tensors, in_fixed_order
+from torchlower.diagnostics.conformance import backends
+from torchlower.diagnostics.conformance.cases import Case, as_tensors
+from torchlower.diagnostics.conformance.comparison import DETERMINED_PART, Tensors, in_fixed_order
 from torchlower.driver.pipeline import Function, to_function
 from torchlower.errors import LoweringError
 from torchlower.frontends.pytorch.capture.export import export

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from sweep.cases import Case
+from torchlower.diagnostics.conformance.cases import Case
 
 Tensors = Sequence[torch.Tensor]
 

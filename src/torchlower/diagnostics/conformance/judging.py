@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 import torch
 
-from sweep.cases import NARROW_FLOATS, Case, entries, seeded_cases, takes
-from sweep.comparison import Tensors, difference, tolerance_of
-from sweep.modes import MODES, Batch, Gradient, UntraceableError
-from sweep.results import CRASH, PASS, REFUSED, SEVERITY, SKIPPED, WRONG, Column, Result
+from torchlower.diagnostics.conformance.cases import NARROW_FLOATS, Case, entries, seeded_cases, takes
+from torchlower.diagnostics.conformance.comparison import Tensors, difference, tolerance_of
+from torchlower.diagnostics.conformance.modes import MODES, Batch, Gradient, UntraceableError
+from torchlower.diagnostics.conformance.results import CRASH, PASS, REFUSED, SEVERITY, SKIPPED, WRONG, Column, Result
 from torchlower.errors import LoweringError
 
 ENGINE_SAMPLES = 2

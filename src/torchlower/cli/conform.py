@@ -13,13 +13,13 @@ from pathlib import Path
 
 import torch
 
-from sweep.backends import BACKENDS
-from sweep.cases import entries
-from sweep.judging import judge
-from sweep.modes import MODES
-from sweep.report import write_docs
-from sweep.results import CRASH, PASS, REFUSED, SKIPPED, WRONG, Column, Result, Store
-from sweep.workers import Task, run_isolated
+from scripts.coverage_page import write_docs
+from torchlower.diagnostics.conformance.backends import BACKENDS
+from torchlower.diagnostics.conformance.cases import entries
+from torchlower.diagnostics.conformance.judging import judge
+from torchlower.diagnostics.conformance.modes import MODES
+from torchlower.diagnostics.conformance.results import CRASH, PASS, REFUSED, SKIPPED, WRONG, Column, Result, Store
+from torchlower.diagnostics.conformance.workers import Task, run_isolated
 
 ROOT = Path(__file__).parents[1]
 DTYPES = ("float32", "bool", "uint8", "int8", "int32", "int64", "float16", "bfloat16", "float64", "complex64")

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, wait
 
-from sweep.judging import judge
-from sweep.results import CRASH, Column, Result
+from torchlower.diagnostics.conformance.judging import judge
+from torchlower.diagnostics.conformance.results import CRASH, Column, Result
 
 _TASKS_PER_WORKER = 150  # PyTorch's and the engines' caches only grow
 

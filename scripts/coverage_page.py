@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from sweep.backends import BACKENDS
-from sweep.modes import MODES
-from sweep.results import CRASH, PASS, REFUSED, SKIPPED, WRONG, Column, Result
+from torchlower.diagnostics.conformance.backends import BACKENDS
+from torchlower.diagnostics.conformance.modes import MODES
+from torchlower.diagnostics.conformance.results import CRASH, PASS, REFUSED, SKIPPED, WRONG, Column, Result
 
 _BACKEND_TITLES = {
     "interpreter": "Interpreter",
