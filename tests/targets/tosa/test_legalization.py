@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.targets.tosa_harness import graph_of, operators_in, run, text_of
+from tests.targets.tosa.harness import graph_of, operators_in, run, text_of
 from torchlower.errors import ArgumentError, LoweringError
 from torchlower.ir import DType, TensorType, ops
 from torchlower.ir.builder import emit

@@ -12,7 +12,7 @@ from torch._dynamo.backends.common import aot_autograd
 import torchlower
 from examples.models import MODELS
 from tests.helpers import assert_matches, check_against_eager, gradients, user_programs
-from tests.targets.tosa_harness import operators_in
+from tests.targets.tosa.harness import operators_in
 from torchlower import fx
 from torchlower.compiler_utils import OutputType
 

@@ -12,7 +12,7 @@ import torch
 import torchlower
 from examples import sharded
 
-WORKER = ["-m", "tests.programs.worker"]
+WORKER = ["-m", "tests.distributed.worker"]
 ENVIRONMENT = {"MASTER_ADDR": "127.0.0.1", "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 

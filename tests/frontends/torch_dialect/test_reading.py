@@ -7,9 +7,9 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.export import Dim
 
 import torchlower
+from tests.frontends.torch_dialect.peers import TO_STABLEHLO, as_module, read_back
+from tests.frontends.torch_dialect.programs import CASES
 from tests.helpers import assert_matches, tensors_in
-from tests.torch_dialect.peers import TO_STABLEHLO, as_module, read_back
-from tests.torch_dialect.programs import CASES
 from torchlower.compiler_utils import run_pipeline_with_repro_report
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*LeafSpec", "ignore:.*boxed arguments")

@@ -10,7 +10,7 @@ import transformers
 import torchlower
 from examples import custom_operator, generate, sampling_loop, train
 from examples.resnet import ResNet
-from tests.programs.test_state import results_written_in_place
+from tests.runtime.test_state import results_written_in_place
 from torchlower.driver.compiler import Compiler
 
 
@@ -28,7 +28,7 @@ def test_sampling_loop(engine, capsys):
 
 @pytest.mark.parametrize("page", ["training", "programs", "extending", "sharding"])
 def test_the_code_in_the_docs_runs(page):
-    blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs" / f"{page}.md").read_text(), re.S)
+    blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs" / f"{page}.md").read_text(), re.S)
     assert blocks
     exec("\n".join(blocks), {"__name__": page})
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torchlower
-from tests.targets.tosa_harness import operators_in
+from tests.targets.tosa.harness import operators_in
 from torchlower.errors import ArgumentError
 
 

@@ -16,7 +16,7 @@ from torchao.testing.pt2e._xnnpack_quantizer import XNNPACKQuantizer, get_symmet
 
 import torchlower
 from examples.models import MODELS
-from tests.targets.tosa_harness import operators_in
+from tests.targets.tosa.harness import operators_in
 
 decomposed = torch.ops.quantized_decomposed
 ENGINES = {"tosa": "tosa", "stablehlo": "xla", "linalg": "iree"}

@@ -12,8 +12,8 @@ from torch.export import Dim
 
 import torchlower
 from examples.models import MODELS
+from tests.frontends.torch_dialect.peers import as_module, assert_meets_contract, in_torch_mlir, operators_in
 from tests.helpers import assert_matches, gradients, text_runner
-from tests.torch_dialect.peers import as_module, assert_meets_contract, in_torch_mlir, operators_in
 from torchlower import fx
 
 

@@ -156,7 +156,7 @@ def test_a_checkpoint_resumes_on_meta_under_a_mesh(saved):
 def test_a_checkpoint_in_format_1_loads(request):
     model = nn.Linear(2, 4)
     optimizer = torch.optim.SGD(model.parameters(), 1)
-    torchlower.load_checkpoint(request.config.rootpath / "tests/data/checkpoint-1", model, optimizer)
+    torchlower.load_checkpoint(request.config.rootpath / "tests/serialization/data/checkpoint-1", model, optimizer)
     assert model.weight.flatten().tolist() == list(range(8))
     assert optimizer.state[model.weight]["momentum_buffer"].flatten().tolist() == list(range(10, 18))
     assert optimizer.param_groups[0]["lr"] == 0.5

@@ -15,8 +15,8 @@ from jax.interpreters.mlir import make_ir_context
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import torchlower
+from tests.frontends.torch_dialect.peers import TO_STABLEHLO, as_module, in_torch_mlir, operators_in
 from tests.helpers import assert_matches
-from tests.torch_dialect.peers import TO_STABLEHLO, as_module, in_torch_mlir, operators_in
 from torchlower import compiler_utils, fx
 from torchlower.cli import opt
 from torchlower.compiler_utils import OutputType, TorchMlirCompilerError, lower_mlir_module

@@ -7,7 +7,7 @@ from torch.export import Dim
 
 import torchlower
 from tests.helpers import assert_gradients_match, assert_matches, tensors_in, text_runner
-from tests.zoo import ZOO
+from tests.models.zoo import ZOO
 
 pytestmark = pytest.mark.slow
 every_architecture = pytest.mark.parametrize("name", ZOO)

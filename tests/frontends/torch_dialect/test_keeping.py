@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import torchlower
+from tests.frontends.torch_dialect.peers import as_module, in_torch_mlir, operators_in
 from tests.helpers import assert_matches
-from tests.torch_dialect.peers import as_module, in_torch_mlir, operators_in
 from torchlower import fx
 from torchlower.extras.fx_decomp_util import get_decomposition_table
 from torchlower.options import TARGETS

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.targets.tosa_harness import run
+from tests.targets.tosa.harness import run
 from torchlower.diagnostics.conformance.primitive_cases import CASES, EMPTY_SIZES, STATIC, assert_same
 from torchlower.errors import LoweringError
 from torchlower.ir import DType

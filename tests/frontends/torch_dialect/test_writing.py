@@ -10,9 +10,9 @@ import torch
 from torch.export import Dim
 
 import torchlower
+from tests.frontends.torch_dialect.peers import as_module, assert_meets_contract, in_torch_mlir, operators_in
+from tests.frontends.torch_dialect.programs import CASES
 from tests.helpers import assert_matches, text_runner
-from tests.torch_dialect.peers import as_module, assert_meets_contract, in_torch_mlir, operators_in
-from tests.torch_dialect.programs import CASES
 from torchlower import fx
 from torchlower.frontends.torch_dialect.vocabulary import registered_operators
 
@@ -141,7 +141,7 @@ def test_writing_needs_no_extra(monkeypatch):
 @pytest.mark.slow
 def test_list_of_operators_is_current():
     spec = importlib.util.spec_from_file_location(
-        "update", Path(__file__).parents[2] / "scripts/update_torch_operators.py"
+        "update", Path(__file__).parents[3] / "scripts/update_torch_operators.py"
     )
     script = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(script)
