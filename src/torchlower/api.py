@@ -80,7 +80,7 @@ def compile(
 def _capture_sharded(
     model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any, sharding: Sharding
 ) -> tuple[Program, frozenset[str]]:
-    """Weights that are cut become copies on the devices. The names are those of the others, which are folded."""
+    """Weights that are sharded become copies on the devices. The names are those of the others, which are folded."""
     parameters = named_parameters(model)
     splits, examples = parameter_splits(sharding, parameters), (args, dict(kwargs or {}))
     mesh = processes.mesh_for(mesh_axes(sharding), pytree.tree_leaves((examples, parameters)))
@@ -89,5 +89,5 @@ def _capture_sharded(
     require_values({"main": program.tensors})
     processes.require_equal(mesh, program.tensors)
     weights = {slot.name: slot.split for slot in program.signature.arguments if slot.kind == "weight"}
-    cut = {name: processes.own_part(mesh, program.tensors[name], split) for name, split in weights.items() if split}
-    return replace(program, tensors={**program.tensors, **cut}), frozenset(weights.keys() - cut.keys())
+    shards = {name: processes.own_part(mesh, program.tensors[name], split) for name, split in weights.items() if split}
+    return replace(program, tensors={**program.tensors, **shards}), frozenset(weights.keys() - shards.keys())

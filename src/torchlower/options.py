@@ -8,7 +8,7 @@ from torchlower.errors import LoweringError
 TARGETS = ("raw", "torch", "linalg-on-tensors", "tosa", "stablehlo")
 
 MeshAxes: TypeAlias = tuple[tuple[str, int], ...]  # the name and size of each axis of a mesh of devices
-Split: TypeAlias = tuple[tuple[str, ...], ...]  # the mesh axes that cut each dimension; `()` if none is cut
+Split: TypeAlias = tuple[tuple[str, ...], ...]  # the mesh axes that shard each dimension; `()` if none is sharded
 
 
 def canonical_target(target: object) -> str:

@@ -45,7 +45,7 @@ class Sharding:
             self._dimensions(placement, f"inputs[{label}]" if isinstance(label, int) else f"the pattern {label!r}")
 
     def _dimensions(self, placement: Any, owner: str) -> list[int | None]:
-        """The dimension that each axis of the mesh cuts."""
+        """The dimension that each axis of the mesh shards."""
         from torch.distributed.tensor import Replicate, Shard  # slow to import, and the user has done so already
 
         if placement is None:
@@ -72,11 +72,13 @@ def piece_count(mesh: MeshAxes, axes: Iterable[str]) -> int:
 
 
 def _split(sharding: Sharding, placement: Any, name: str, rank: int) -> Split:
-    cuts = dict(zip(sharding.mesh, sharding._dimensions(placement, name), strict=True))
-    for dimension in cuts.values():
+    dimensions = dict(zip(sharding.mesh, sharding._dimensions(placement, name), strict=True))
+    for dimension in dimensions.values():
         if dimension is not None and not -rank <= dimension < rank:
-            raise _refusal(f"{name} has {rank} dimensions, so it cannot be cut by Shard({dimension})")
-    split = tuple(tuple(axis for axis, cut in cuts.items() if cut in (at, at - rank)) for at in range(rank))
+            raise _refusal(f"{name} has {rank} dimensions, so it cannot be sharded by Shard({dimension})")
+    split = tuple(
+        tuple(axis for axis, sharded in dimensions.items() if sharded in (at, at - rank)) for at in range(rank)
+    )
     return split if any(split) else ()
 
 

@@ -37,8 +37,8 @@ def to_tensor(array: np.ndarray) -> torch.Tensor:
 
 
 def lacks_values(tensor: torch.Tensor) -> bool:
-    """Whether it is on the meta device, or spread over several processes."""
-    return bool(tensor.is_meta or getattr(tensor, "is_spread", False))
+    """Whether it is on the meta device, or sharded over several processes."""
+    return bool(tensor.is_meta or getattr(tensor, "is_sharded", False))
 
 
 def home_device(tensor: torch.Tensor) -> torch.device:

@@ -112,7 +112,7 @@ def test_fully_sharded_each_device_holds_a_quarter_even_on_meta():
         ({"parameters": {"*.wieght": Shard(0)}}, r"'\*.wieght' matches no parameter; the nearest name is '\d.weight'"),
         ({"mesh": {"a": 3}, "parameters": {"3.*": Shard(0)}}, "dimension 0 of '3.weight' has size 4.* 3 devices.*'a'"),
         ({"mesh": {"a": 3}, "inputs": [Shard(0)]}, "dimension 0 of 'input' has size 8"),
-        ({"parameters": {"*": Shard(1)}}, r"'0.bias' has 1 dimensions, so it cannot be cut by Shard\(1\)"),
+        ({"parameters": {"*": Shard(1)}}, r"'0.bias' has 1 dimensions, so it cannot be sharded by Shard\(1\)"),
         ({"inputs": [Shard(0), Shard(0)]}, r"places 2 inputs, but there are 1 tensors \(input\)"),
         ({"inputs": [(Shard(0), Replicate())]}, r"inputs\[0\] needs one Shard\(dim\) or Replicate\(\) for each axis"),
         ({"parameters": {"*": Partial()}}, r"the pattern '\*' needs one Shard"),

@@ -75,7 +75,7 @@ def details(folder):
     step = torchlower.train_step(model, optimizer := adamw(model), squares, sharding=FULLY)
     step(x.chunk(2)[RANK])
     for misuse in (lambda: model(x), lambda: pickle.dumps(model.state_dict())):
-        with pytest.raises(RuntimeError, match="spread over processes"):
+        with pytest.raises(RuntimeError, match="sharded over processes"):
             misuse()
     model.load_state_dict(whole.state_dict())
     assert_matches(torchlower.compile(model.eval(), x.chunk(2)[RANK], sharding=FULLY)(x.chunk(2)[RANK]), whole(x))

@@ -62,7 +62,7 @@ def _divisibility(slots: Sequence[Slot], mesh: MeshAxes) -> list[Requirement]:
 
 
 def with_constants(function: Function, names: Collection[str]) -> Function:
-    """Turns the named weights into constants, each with a constraint if it is cut."""
+    """Turns the named weights into constants, each with a constraint if it is sharded."""
     signature = function.signature
     kept = [at for at, slot in enumerate(signature.arguments) if slot.kind != "weight" or slot.name not in names]
 

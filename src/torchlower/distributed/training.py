@@ -14,7 +14,7 @@ from torchlower.sharding import Sharding, input_splits, mesh_axes, parameter_spl
 States = Mapping[torch.Tensor, Mapping[str, Any]]
 
 
-def held_splits(sharding: Sharding, model: torch.nn.Module, states: States) -> dict[int, Split]:
+def resident_splits(sharding: Sharding, model: torch.nn.Module, states: States) -> dict[int, Split]:
     """By `id`. Optimizer state of a parameter's shape lies as the parameter does."""
     splits = parameter_splits(sharding, named_parameters(model))
     for parameter, state in states.items():
@@ -27,14 +27,14 @@ def held_splits(sharding: Sharding, model: torch.nn.Module, states: States) -> d
 class StepSharding:
     def __init__(self, sharding: Sharding, model: torch.nn.Module) -> None:
         self._sharding, self._model = sharding, model
-        held_splits(sharding, model, {})  # a wrong pattern should not wait for the first step
+        resident_splits(sharding, model, {})  # a wrong pattern should not wait for the first step
 
     @property
     def _mesh(self) -> Any:
         return processes.mesh_for(mesh_axes(self._sharding), self._model.parameters())
 
     def place(self, program: Program, states: States) -> Program:
-        return place(program, self._sharding, held_splits(self._sharding, self._model, states))
+        return place(program, self._sharding, resident_splits(self._sharding, self._model, states))
 
     def whole_batch(self, names: Sequence[str], leaves: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         mesh, ranks = self._mesh, [(name, leaf.ndim) for name, leaf in zip(names, leaves, strict=True)]
@@ -43,6 +43,6 @@ class StepSharding:
 
     def keep_own_parts(self) -> None:
         """Comes before the optimizer's first states are made, so that they are never whole."""
-        mesh, splits = self._mesh, held_splits(self._sharding, self._model, {})
+        mesh, splits = self._mesh, resident_splits(self._sharding, self._model, {})
         processes.require_equal(mesh, dict(self._model.named_parameters()))
         processes.keep_own_parts(mesh, [(x, splits.get(id(x), ())) for x in self._model.parameters()])

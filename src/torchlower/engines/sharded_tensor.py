@@ -27,14 +27,14 @@ class Parts(Protocol):
     def write(self, part: torch.Tensor) -> None: ...
 
 
-class SpreadTensor(torch.Tensor):
+class ShardedTensor(torch.Tensor):
     """It has the whole tensor's shape. It can be traced, saved in a checkpoint and overwritten, and nothing else."""
 
     parts: Parts
-    is_spread = True
+    is_sharded = True
     __torch_function__ = torch._C._disabled_torch_function_impl
 
-    def __new__(cls, parts: Parts, dtype: torch.dtype, device: torch.device) -> "SpreadTensor":
+    def __new__(cls, parts: Parts, dtype: torch.dtype, device: torch.device) -> "ShardedTensor":
         tensor = torch.Tensor._make_wrapper_subclass(cls, parts.shape, dtype=dtype, device=device)
         tensor.parts = parts
         return tensor
@@ -42,29 +42,29 @@ class SpreadTensor(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         x, *rest = args
-        if isinstance(x, SpreadTensor):
+        if isinstance(x, ShardedTensor):
             if function in (aten.detach.default, aten.alias.default):
                 return cls(x.parts, x.dtype, x.device)
             if function is aten.copy_.default:
                 x.parts.write(_part_of(rest[0], x.parts).to(x.device, x.dtype))
                 return x
             if function in (aten.zeros_like.default, aten.full_like.default, aten.clone.default):
-                return x.parts.mesh.spread(function(x.parts.read(), *rest, **(kwargs or {})), x.parts.split)
-        raise RuntimeError(f"{function} needs a whole tensor, but this one is spread over processes; {_REMEDY}")
+                return x.parts.mesh.sharded(function(x.parts.read(), *rest, **(kwargs or {})), x.parts.split)
+        raise RuntimeError(f"{function} needs a whole tensor, but this one is sharded over processes; {_REMEDY}")
 
     def __reduce_ex__(self, _: Any) -> Any:
-        raise RuntimeError(f"a tensor that is spread over processes cannot be pickled; {_REMEDY}")
+        raise RuntimeError(f"a tensor that is sharded over processes cannot be pickled; {_REMEDY}")
 
     def __repr__(self) -> str:
         part = ", ".join(f"{span.start}:{span.stop}" for span in self.parts.box)
-        return f"SpreadTensor(shape={list(self.shape)}, dtype={self.dtype}, held here=[{part}])"
+        return f"ShardedTensor(shape={list(self.shape)}, dtype={self.dtype}, local=[{part}])"
 
 
 def _part_of(tensor: torch.Tensor, like: Parts) -> torch.Tensor:
-    if not isinstance(tensor, SpreadTensor):
+    if not isinstance(tensor, ShardedTensor):
         return tensor.detach().expand(like.shape)[like.box]
     if (tensor.shape, tensor.parts.box) != (like.shape, like.box):
-        raise RuntimeError(f"the tensor is already spread over the processes in another way; {_REMEDY}")
+        raise RuntimeError(f"the tensor is already sharded over the processes in another way; {_REMEDY}")
     return tensor.parts.read()
 
 

@@ -12,7 +12,7 @@ from torchlower.engines import Executable
 from torchlower.runtime.arguments import Symbols, as_tensor, bind_sizes, flatten_call
 from torchlower.runtime.in_place import written_arguments
 from torchlower.runtime.interrupts import Uninterrupted
-from torchlower.runtime.resident import HeldTensors
+from torchlower.runtime.resident import ResidentTensors
 from torchlower.signature import Signature
 
 CACHED_SIZES = 32  # executables kept for one function, on an engine that compiles for each set of sizes
@@ -41,21 +41,21 @@ class CompiledFunction:
         leaves = tuple(name for name, tree in signature.inputs.items() if tree.kind == "leaf")
         is_flat = len(leaves) == len(signature.inputs) and leaves == signature.positional[: len(leaves)]
         self._flat_arity = len(leaves) if is_flat else None
-        self._held = self._hold(tensors)
+        self._resident = self._make_resident(tensors)
         self._compiling = threading.Lock()
         self._ready: dict[Any, Executable] = {}  # by the inputs' shapes, once those are checked
         self._executable = functools.lru_cache(CACHED_SIZES)(functools.partial(_compile, source))
         if not (source.per_size and signature.symbols):
             self._executable(())
 
-    def _hold(self, tensors: Mapping[str, torch.Tensor]) -> HeldTensors:
+    def _make_resident(self, tensors: Mapping[str, torch.Tensor]) -> ResidentTensors:
         slots = self.signature.arguments
-        return HeldTensors(slots, [tensors[s.name] for s in slots if s.kind in ("weight", "state")], self._written)
+        return ResidentTensors(slots, [tensors[s.name] for s in slots if s.kind in ("weight", "state")], self._written)
 
-    def holding(self, tensors: Mapping[str, torch.Tensor]) -> "CompiledFunction":
+    def with_tensors(self, tensors: Mapping[str, torch.Tensor]) -> "CompiledFunction":
         """The same compiled code on other weights and state, by slot name."""
         other = copy.copy(self)
-        other._held = self._hold(tensors)
+        other._resident = self._make_resident(tensors)
         return other
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -67,10 +67,12 @@ class CompiledFunction:
         """From one value for each input slot to one for each output slot."""
         tensors = list(map(as_tensor, self._inputs, inputs))
         executable = self._executable_for(tensors)
-        if self._written or self._held.locks:
-            results = self._run_locked(executable, inputs, tensors, self._held.locks)
+        if self._written or self._resident.locks:
+            results = self._run_locked(executable, inputs, tensors, self._resident.locks)
         else:
-            results = self._launch(executable, self._held.arguments() + tensors if self._held.tensors else tensors)
+            results = self._launch(
+                executable, self._resident.arguments() + tensors if self._resident.tensors else tensors
+            )
         for position in self._numbers:
             results[position] = results[position].item()
         return results[self._updates :]
@@ -89,9 +91,9 @@ class CompiledFunction:
         if locks:
             with locks[0]:
                 return self._run_locked(executable, inputs, tensors, locks[1:])
-        tensors = self._held.arguments() + tensors
-        self._held.refuse_shared_writes(inputs)
-        given = [*self._held.tensors, *inputs]
+        tensors = self._resident.arguments() + tensors
+        self._resident.refuse_shared_writes(inputs)
+        given = [*self._resident.tensors, *inputs]
         with Uninterrupted():
             results = self._launch(executable, tensors)
             overwritten = []
@@ -109,7 +111,7 @@ class CompiledFunction:
         executable = self._ready.get(shapes)
         if executable is None:
             key = [torch.empty(2, dtype=torch.int32)] if self._is_random else []
-            symbols = bind_sizes(self.signature, [*self._held.arguments(), *tensors, *key])
+            symbols = bind_sizes(self.signature, [*self._resident.arguments(), *tensors, *key])
             with self._compiling:
                 if len(self._ready) >= CACHED_SIZES * (1 if self._source.per_size else 32):
                     self._ready.clear()

@@ -7,7 +7,7 @@ import torch
 
 from torchlower.runtime import processes
 from torchlower.runtime.compiled import CompiledFunction, Source
-from torchlower.runtime.resident import HeldTensors
+from torchlower.runtime.resident import ResidentTensors
 from torchlower.signature import Signature
 
 
@@ -22,11 +22,11 @@ class ShardedFunction(CompiledFunction):
         self._mesh = processes.mesh_for(signature.mesh, [torch.empty(0, device=signature.device)])
         super().__init__(signature, tensors, source)
 
-    def _hold(self, tensors: Mapping[str, torch.Tensor]) -> HeldTensors:
+    def _make_resident(self, tensors: Mapping[str, torch.Tensor]) -> ResidentTensors:
         slots = [slot for slot in self.signature.arguments if slot.kind in ("weight", "state")]
         processes.require_equal(self._mesh, {slot.name: tensors[slot.name] for slot in slots})
         processes.keep_own_parts(self._mesh, [(tensors[s.name], s.split) for s in slots if s.kind == "state"])
-        return super()._hold(tensors)
+        return super()._make_resident(tensors)
 
     def _key(self) -> torch.Tensor:
         """The first process's, since devices that hold the same value must draw the same numbers for it."""
@@ -35,7 +35,7 @@ class ShardedFunction(CompiledFunction):
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         whole = [processes.as_whole(self._mesh, x, slot.split) for x, slot in zip(inputs, self._inputs, strict=True)]
         results = super().run(whole)
-        for position, (given, spread) in enumerate(zip(inputs, whole, strict=True), len(self._held.tensors)):
-            if position in self._written and given is not spread:
-                given.detach().copy_(spread.parts.read())
+        for position, (given, sharded) in enumerate(zip(inputs, whole, strict=True), len(self._resident.tensors)):
+            if position in self._written and given is not sharded:
+                given.detach().copy_(sharded.parts.read())
         return results

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from torchlower.engines.sharded_tensor import SpreadTensor, become
+from torchlower.engines.sharded_tensor import ShardedTensor, become
 from torchlower.errors import ArgumentError, needs_extra
 from torchlower.options import MeshAxes, Split
 from torchlower.sharding import Sharding, input_splits
@@ -30,8 +30,8 @@ def joined_mesh() -> Any:
 
 def as_whole(mesh: Any, part: Any, split: Split) -> Any:
     """The input that the processes make together, each from its own part."""
-    is_part = isinstance(part, torch.Tensor) and not isinstance(part, SpreadTensor) and part.ndim == len(split)
-    return mesh.spread(part, split) if is_part and mesh.is_partial(split) else part
+    is_part = isinstance(part, torch.Tensor) and not isinstance(part, ShardedTensor) and part.ndim == len(split)
+    return mesh.sharded(part, split) if is_part and mesh.is_partial(split) else part
 
 
 def whole_examples(mesh: Any, sharding: Sharding, examples: Any) -> Any:
@@ -74,6 +74,6 @@ def keep_own_parts(mesh: Any, tensors: Sequence[tuple[torch.Tensor, Split]]) -> 
 
 def own_part(mesh: Any, tensor: torch.Tensor, split: Split) -> torch.Tensor:
     """A copy that stays on the devices."""
-    if isinstance(tensor, SpreadTensor):
+    if isinstance(tensor, ShardedTensor):
         return tensor.detach().clone()
-    return mesh.spread(tensor.detach()[mesh.box(tensor.shape, split)], split)
+    return mesh.sharded(tensor.detach()[mesh.box(tensor.shape, split)], split)

@@ -22,7 +22,7 @@ _LOCKS_LOCK = threading.Lock()
 _type_of = operator.attrgetter("shape", "dtype")
 
 
-class HeldTensors:
+class ResidentTensors:
     def __init__(self, slots: Sequence[Slot], tensors: Sequence[torch.Tensor], written: Collection[int]) -> None:
         """`slots` are all of the function's arguments, and `written` the positions of those that it writes."""
         self.tensors = list(tensors)
@@ -87,7 +87,7 @@ class HeldTensors:
 def _spans(values: Sequence[Any], first: int) -> list[Span]:
     spans = []
     for position, x in enumerate(values, first):
-        if isinstance(x, torch.Tensor) and x.numel() and x.data_ptr():  # a spread tensor has no address
+        if isinstance(x, torch.Tensor) and x.numel() and x.data_ptr():  # a sharded tensor has no address
             start = x.data_ptr()
             spans.append((start, start + (x.nbytes if x.is_contiguous() else _strided_bytes(x)), position))
     return sorted(spans)

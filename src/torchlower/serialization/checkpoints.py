@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from torchlower.distributed.training import held_splits
-from torchlower.engines.sharded_tensor import SpreadTensor, become
+from torchlower.distributed.training import resident_splits
+from torchlower.engines.sharded_tensor import ShardedTensor, become
 from torchlower.errors import ArgumentError, LoadError
 from torchlower.frontends.pytorch.capture.meta import derived_buffers
 from torchlower.options import Split
 from torchlower.runtime import processes
 from torchlower.runtime.interrupts import Uninterrupted
-from torchlower.serialization import shards as pieces
+from torchlower.serialization import shards
 from torchlower.serialization.weights import listing
 from torchlower.sharding import Sharding, mesh_axes
 from torchlower.tensors import home_device
@@ -26,7 +26,7 @@ def save_checkpoint(
 ) -> None:
     """Writes a folder. Every process of a sharded run calls it, and writes its own parts.
 
-    The checkpoint that the folder held stays whole until the new one is.
+    The checkpoint that the folder resident stays whole until the new one is.
     """
     tensors, aliases, names = dict[str, torch.Tensor](), dict[str, str](), dict[int, str]()
     for name, tensor in _model_tensors(model).items():
@@ -58,7 +58,7 @@ def save_checkpoint(
         description["optimizer"] = {"groups": groups, "states": states}
     if absent := [name for name, tensor in tensors.items() if tensor.is_meta]:
         raise ArgumentError(f"{listing(absent)} cannot be saved, being on the meta device")
-    pieces.write(Path(path), tensors, description, processes.joined_mesh())
+    shards.write(Path(path), tensors, description, processes.joined_mesh())
 
 
 def _model_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -85,17 +85,17 @@ def load_checkpoint(
 
     With `sharding`, each process reads only its own part of each tensor. A `LoadError` changes nothing.
     """
-    reader = _Reader(pieces.Stored(Path(path)), model, sharding)
-    held: dict[int, tuple[torch.Tensor, list[str]]] = {}
+    reader = _Reader(shards.Stored(Path(path)), model, sharding)
+    resident: dict[int, tuple[torch.Tensor, list[str]]] = {}
     for name, tensor in _model_tensors(model).items():
-        held.setdefault(id(tensor), (tensor, []))[1].append(name)
-    keys = {key: reader.key_of(names) for key, (_, names) in held.items()}
-    if absent := [held[key][1][0] for key, found in keys.items() if found is None]:
+        resident.setdefault(id(tensor), (tensor, []))[1].append(name)
+    keys = {key: reader.key_of(names) for key, (_, names) in resident.items()}
+    if absent := [resident[key][1][0] for key, found in keys.items() if found is None]:
         raise LoadError(f"the checkpoint {path} lacks {listing(absent)}; it has {listing(reader.stored.shapes, 3)}")
-    values = [(tensor, reader.like(str(keys[key]), tensor)) for key, (tensor, _) in held.items()]
+    values = [(tensor, reader.like(str(keys[key]), tensor)) for key, (tensor, _) in resident.items()]
     derived = derived_buffers(model)
     for name, buffer in model.named_buffers():
-        if buffer.is_meta and id(buffer) not in held:
+        if buffer.is_meta and id(buffer) not in resident:
             if id(buffer) not in derived:
                 raise LoadError(f"'{name}' is on the meta device, and no checkpoint holds it; give it a value first")
             values.append((buffer, derived[id(buffer)]))
@@ -105,9 +105,9 @@ def load_checkpoint(
         raise LoadError(f"{path} is damaged: its optimizer cannot be read ({error!r})") from error
     with Uninterrupted(), torch.no_grad():
         for tensor, value in values:
-            if tensor.is_meta or isinstance(tensor, SpreadTensor) != isinstance(value, SpreadTensor):
+            if tensor.is_meta or isinstance(tensor, ShardedTensor) != isinstance(value, ShardedTensor):
                 become(tensor, value)
-            elif isinstance(tensor, SpreadTensor):
+            elif isinstance(tensor, ShardedTensor):
                 tensor.parts = value.parts
             else:
                 tensor.copy_(value)
@@ -116,9 +116,9 @@ def load_checkpoint(
 
 
 class _Reader:
-    def __init__(self, stored: pieces.Stored, model: torch.nn.Module, sharding: Sharding | None) -> None:
+    def __init__(self, stored: shards.Stored, model: torch.nn.Module, sharding: Sharding | None) -> None:
         self.stored = stored
-        self._splits = {} if sharding is None else held_splits(sharding, model, {})
+        self._splits = {} if sharding is None else resident_splits(sharding, model, {})
         self._mesh = sharding and processes.mesh_for(mesh_axes(sharding), model.parameters())
 
     def key_of(self, names: list[str]) -> str | None:
@@ -126,12 +126,12 @@ class _Reader:
         return next((key for key in keys if key in self.stored.shapes), None)
 
     def _placement(self, tensor: torch.Tensor) -> tuple[Any, Split]:
-        if not self._mesh and isinstance(tensor, SpreadTensor):
+        if not self._mesh and isinstance(tensor, ShardedTensor):
             return tensor.parts.mesh, tensor.parts.split
         return self._mesh, self._splits.get(id(tensor), ())
 
     def like(self, key: str, tensor: torch.Tensor) -> torch.Tensor:
-        """A value of the tensor's type, on its device, and cut as it is to be."""
+        """A value of the tensor's type, on its device, and sharded as it is to be."""
         if self.stored.shapes[key] != tuple(tensor.shape):
             shapes = f"{list(tensor.shape)}, but the checkpoint has {list(self.stored.shapes[key])}"
             raise LoadError(f"'{key}' must have shape {shapes}")
@@ -139,7 +139,7 @@ class _Reader:
         is_partial = mesh and mesh.is_partial(split)
         part = self.stored.read(key, mesh.box(tensor.shape, split) if is_partial else None)
         part = part.to(home_device(tensor), tensor.dtype)
-        return mesh.spread(part, split) if is_partial else part
+        return mesh.sharded(part, split) if is_partial else part
 
     def _decode(self, value: Any, parameter: torch.Tensor | None = None) -> Any:
         match value:

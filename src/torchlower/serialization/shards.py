@@ -13,7 +13,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from torchlower.engines.sharded_tensor import Box, SpreadTensor
+from torchlower.engines.sharded_tensor import Box, ShardedTensor
 from torchlower.errors import LoadError
 from torchlower.serialization.saving import replacing
 from torchlower.serialization.weights import open_safetensors, shards
@@ -78,7 +78,7 @@ def _together(everyone: Any) -> Iterator[None]:
 def _write_own(path: Path, tensors: Mapping[str, torch.Tensor], rank: int) -> None:
     parts, starts = {}, {}
     for name, tensor in tensors.items():
-        if isinstance(tensor, SpreadTensor):
+        if isinstance(tensor, ShardedTensor):
             if tensor.parts.mesh.is_first_holder(tensor.parts.split):
                 parts[name], starts[name] = tensor.parts.read().cpu(), [span.start for span in tensor.parts.box]
         elif rank == 0:

@@ -179,7 +179,10 @@ class TrainStep:
         if variant.snapshot is not snapshot:
             # Every such variant lets go of the old tensors, which a loaded checkpoint has replaced.
             for each in (each for each in self._variants if each.layout == snapshot.layout):
-                each.function, each.snapshot = each.function.holding({**each.tensors, **snapshot.tensors}), snapshot
+                each.function, each.snapshot = (
+                    each.function.with_tensors({**each.tensors, **snapshot.tensors}),
+                    snapshot,
+                )
         return variant
 
     def _trace(self, snapshot: Snapshot, numbers: Mapping[str, torch.Tensor], batch: Batch) -> TracedStep:

@@ -14,7 +14,7 @@ from torchlower.engines.xla.scratch import Scratch
 class HostExecutable:
     def __init__(self, loaded: Any, device: Any, weights: list[Any], is_wide: bool, held: Held) -> None:
         self._loaded, self._device, self._weights, self._is_wide = loaded, device, weights, is_wide
-        self._held = held
+        self._resident = held
         sizes = loaded.get_compiled_memory_stats()
         results = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
         self._scratch = Scratch.for_call(sizes.temp_size_in_bytes, results)
@@ -27,13 +27,13 @@ class HostExecutable:
             return self._run(arguments)
 
     def _run(self, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        device, count, buffers = self._device, self._held.count, list(self._weights)
+        device, count, buffers = self._device, self._resident.count, list(self._weights)
         if count:
             shared = self._share(arguments[:count])
             buffers += [s.buffer if s else to_buffer(x, device) for s, x in zip(shared, arguments, strict=False)]
         for argument in arguments[count:]:
             buffers.append(to_buffer(argument, device))
-        if self._held.updates:
+        if self._resident.updates:
             return self._overwrite(arguments, shared, buffers)
         return [from_buffer(shards[0]) for shards in self._execute(buffers)]
 
@@ -46,13 +46,13 @@ class HostExecutable:
     def _share(self, tensors: Sequence[torch.Tensor]) -> list[Shared | None]:
         addresses, shared = self._bound
         if addresses != [Shared.losses, *map(torch.Tensor.data_ptr, tensors)]:
-            updates = self._held.updates
+            updates = self._resident.updates
             shared = [(writable if at in updates else readable)(x, self._device) for at, x in enumerate(tensors)]
             self._bound = [Shared.losses, *map(torch.Tensor.data_ptr, tensors)], shared
         return shared
 
     def _overwrite(self, arguments: Sequence[torch.Tensor], shared: list[Any], buffers: list[Any]) -> list[Any]:
-        donated = [(at, result) for at, result in self._held.updates.items() if shared[at]]
+        donated = [(at, result) for at, result in self._resident.updates.items() if shared[at]]
         try:
             results = self._execute(buffers)
             for at, result in donated:

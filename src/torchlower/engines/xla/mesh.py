@@ -13,7 +13,7 @@ import torch
 from jax.sharding import NamedSharding, PartitionSpec
 
 from torchlower.engines import Held
-from torchlower.engines.sharded_tensor import Box, SpreadTensor
+from torchlower.engines.sharded_tensor import Box, ShardedTensor
 from torchlower.engines.xla import cluster, cuda
 from torchlower.engines.xla.memory import from_buffer
 from torchlower.errors import ArgumentError, LoweringError
@@ -97,9 +97,9 @@ class Mesh:
         with jax.enable_x64(True):
             return jax.make_array_from_single_device_arrays(tuple(shape), self._sharding(split), list(pieces))
 
-    def spread(self, part: torch.Tensor, split: Split) -> SpreadTensor:
+    def sharded(self, part: torch.Tensor, split: Split) -> ShardedTensor:
         """A tensor of which `part` is this process's box. It shares no memory with `part`."""
-        return SpreadTensor(_Parts(self, split, part), part.dtype, part.device)
+        return ShardedTensor(_Parts(self, split, part), part.dtype, part.device)
 
     def from_everyone(self, numbers: Sequence[int]) -> list[list[int]]:
         """Each process's 32-bit numbers, by rank. It returns only once all have given theirs."""
@@ -121,7 +121,9 @@ def _processes_along(sizes: Sequence[int], processes: int) -> list[int]:
     counts, left = [], processes
     for size in sizes:
         if size % left and left % size:
-            reason = f"a mesh of shape {list(sizes)} cannot be cut into {processes} equal blocks, one for each process"
+            reason = (
+                f"a mesh of shape {list(sizes)} cannot be divided into {processes} equal blocks, one for each process"
+            )
             raise LoweringError(f"{reason}; they are laid along its first axes", "options")
         counts.append(min(size, left))
         left //= counts[-1]
@@ -167,23 +169,23 @@ class _Parts:
 
 
 class MeshExecutable:
-    """A spread tensor stays on the devices. Any other is whole, and is cut up for each call."""
+    """A sharded tensor stays on the devices. Any other is whole, and is sharded for each call."""
 
     def __init__(self, loaded: Any, mesh: Mesh, weights: list[Any], layout: Partitioning, held: Held) -> None:
-        self._loaded, self._mesh, self._weights, self._held = loaded, mesh, weights, held
+        self._loaded, self._mesh, self._weights, self._resident = loaded, mesh, weights, held
         self._splits, self._result_splits = layout.arguments[len(weights) :], dict(enumerate(layout.results))
 
     def _array(self, x: torch.Tensor, split: Split) -> Any:
         mesh = self._mesh
-        if not isinstance(x, SpreadTensor):
+        if not isinstance(x, ShardedTensor):
             return mesh.scatter(x[mesh.box(x.shape, split)], split)
         if (x.parts.mesh, x.parts.split) != (mesh, split):
-            raise ArgumentError(f"{x!r} was spread by another sharding; load it from a checkpoint with this one")
+            raise ArgumentError(f"{x!r} was sharded by another sharding; load it from a checkpoint with this one")
         return x.parts.array
 
     def __call__(self, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         mesh, arrays = self._mesh, list(map(self._array, arguments, self._splits))
-        replaced = {result: arguments[argument] for argument, result in self._held.updates.items()}
+        replaced = {result: arguments[argument] for argument, result in self._resident.updates.items()}
         with launching(mesh):
             results = self._loaded.execute_sharded(self._weights + arrays).disassemble_into_single_device_arrays()
             jax.block_until_ready(results)
@@ -191,11 +193,11 @@ class MeshExecutable:
         for at, pieces in enumerate(results):
             old: Any = replaced.get(at)
             split = self._result_splits.get(at, ())
-            if isinstance(old, SpreadTensor):
+            if isinstance(old, ShardedTensor):
                 old.parts.array = mesh.join(pieces, split, old.shape)
                 tensors.append(old)
             else:
                 shape = mesh.shape_of(pieces[0].shape, split)
                 part = mesh.gather(pieces, split, shape)
-                tensors.append(mesh.spread(part, split) if mesh.is_partial(split) else part)
+                tensors.append(mesh.sharded(part, split) if mesh.is_partial(split) else part)
         return tensors

@@ -44,8 +44,8 @@ class Scratch:
     def __init__(self) -> None:
         self._size = self._extra = self._attempts = 0
         self._blocks: list[int] = []  # the span's two ends; the upper one keeps the heap from shrinking
-        self._held: list[int] = []
-        weakref.finalize(self, _free, self._held, self._blocks)
+        self._resident: list[int] = []
+        weakref.finalize(self, _free, self._resident, self._blocks)
 
     @classmethod
     def for_call(cls, temporaries: int, results: int) -> "Scratch | None":
@@ -61,9 +61,9 @@ class Scratch:
 
     def __enter__(self) -> None:
         if threading.current_thread() is threading.main_thread():
-            _free(self._held)
+            _free(self._resident)
             is_due = not self._attempts or (self._attempts < _ATTEMPTS and not self._hold(self._size + mmap.PAGESIZE))
-            _free(self._held)
+            _free(self._resident)
             if is_due:
                 self._attempts += 1
                 self._make_span(self._size + self._extra + _SLACK)
@@ -75,9 +75,9 @@ class Scratch:
 
     def _hold(self, size: int) -> bool:
         """Whether the heap had so much in one piece."""
-        self._held.append(_LIBC.malloc(size) or 0)
-        if not (is_in_heap := 0 < self._held[-1] < _LIBC.sbrk(0)):
-            _free(self._held)
+        self._resident.append(_LIBC.malloc(size) or 0)
+        if not (is_in_heap := 0 < self._resident[-1] < _LIBC.sbrk(0)):
+            _free(self._resident)
         return is_in_heap
 
     def _make_span(self, size: int) -> None:

@@ -144,9 +144,9 @@ class _Decomposer:
         recorder = Recorder(graph, _innermost_shape_env(node) or self._shape_env, self._symbols_taken)
         try:
             with recorder.recording(locate(node)):
-                stand_ins = {source: recorder.stand_in(placeholder) for source, placeholder in inputs.items()}
+                fakes = {source: recorder.fake(placeholder) for source, placeholder in inputs.items()}
                 args, kwargs = fx.node.map_aggregate(
-                    (node.args, node.kwargs), lambda item: stand_ins[item] if isinstance(item, fx.Node) else item
+                    (node.args, node.kwargs), lambda item: fakes[item] if isinstance(item, fx.Node) else item
                 )
                 result = decomposition(*_mutable(args), **_mutable(kwargs))
                 if result is NotImplemented:

@@ -157,7 +157,7 @@ class _Replay:
     def _value(self, old: fx.Node) -> Any:
         if old not in self._values:
             copy = self._copies[old]
-            self._values[old] = self._recorder.stand_in(copy) if isinstance(copy, fx.Node) else copy
+            self._values[old] = self._recorder.fake(copy) if isinstance(copy, fx.Node) else copy
         return self._values[old]
 
     def run(self, old: fx.Node) -> None:

@@ -14,7 +14,7 @@ aten = torch.ops.aten
 Autocast = tuple[str, torch.dtype] | None
 
 _WITHOUT_MEANING = {aten._assert_tensor_metadata.default}
-_KEPT_META = ("val", "held", "attribute", "autocast", "guards", "refusal", "expansion")
+_KEPT_META = ("val", "resident", "attribute", "autocast", "guards", "refusal", "expansion")
 
 
 def placeholders(graph: fx.Graph) -> list[fx.Node]:

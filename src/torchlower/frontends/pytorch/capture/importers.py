@@ -21,7 +21,7 @@ from torchlower.frontends.pytorch.capture.recorder import SYMBOLIC, TRACING_LOCK
 from torchlower.frontends.pytorch.capture.sizes import Sizes
 from torchlower.ir.requirements import Requirement
 
-_HELD = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+_RESIDENT = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _WRITES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION, OutputKind.USER_INPUT_MUTATION)
 
 
@@ -103,17 +103,17 @@ def import_export(export: Export, weights: Weights = "inline", state: State = "a
     tensors = {**program.constants, **program.state_dict}
     sources = []
     for spec, node in pairs:
-        if spec.kind in _HELD:
+        if spec.kind in _RESIDENT:
             tensor, is_literal = tensors[spec.target], spec.kind is InputKind.CONSTANT_TENSOR
             is_weight, is_persistent = not is_literal or tensor.is_meta, not is_literal and spec.persistent is not False
-            sources.append(Source("held", model_path(spec.target), tensor, is_weight, is_persistent))
+            sources.append(Source("resident", model_path(spec.target), tensor, is_weight, is_persistent))
         elif spec.kind is not InputKind.USER_INPUT:
             raise LoweringError(f"the input '{node.name}' is a {spec.kind.name.lower()}, not a tensor", "capture")
         elif hasattr(spec.arg, "value"):
             sources.append(Source("constant", value=spec.arg.value))
         else:
             sources.append(Source("input", next(names)))
-    named = zip([s.name for s in sources if s.kind != "held"], leaves, strict=True)
+    named = zip([s.name for s in sources if s.kind != "resident"], leaves, strict=True)
     sizes = _declare_sizes(named, program.range_constraints, export.dimensions)
     results = export.outputs
     if results is None:

@@ -56,7 +56,7 @@ def _cloned(tensors: Any) -> Any:
 
 
 def replay(recorder: Recorder, graph: fx.Graph, node: fx.Node, args: Any, kwargs: Any) -> Any:
-    """While recording: what the node gives for stand-ins, with its writes made through `copy_`."""
+    """While recording: what the node gives for fake tensors, with its writes made through `copy_`."""
     if node.target not in WRAPPERS:
         given = _by_name(node.target, args, kwargs)
         results = _call(recorder, graph, node.target, given, _listed(node.target, node.meta.get("val")))
@@ -87,7 +87,7 @@ def _call(recorder: Recorder, graph: fx.Graph, target: Any, given: dict[str, Any
         ]
     for item, example in zip(items, call.meta["val"], strict=True):
         item.meta["val"] = example
-    results = [recorder.stand_in(item) for item in items]
+    results = [recorder.fake(item) for item in items]
     for tensor, new in zip(written, results[len(examples) :], strict=True):
         tensor.copy_(new)
     return results[: len(examples)]

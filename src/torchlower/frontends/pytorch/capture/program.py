@@ -52,7 +52,7 @@ class Program:
 class Source:
     """What one placeholder of a traced graph is: the user's input, a tensor that the model holds, or a constant."""
 
-    kind: Literal["input", "held", "constant"]
+    kind: Literal["input", "resident", "constant"]
     name: str = ""
     value: Any = None
     is_weight: bool = False  # a parameter or buffer, as against a literal in the code
@@ -88,15 +88,15 @@ def _with_data_symbols(sizes: Sizes, values: Sequence[Any]) -> Sizes:
 def _merge_tied(graph: fx.Graph, sources: Sequence[Source]) -> None:
     first: dict[int, fx.Node] = {}
     for node, source in zip(placeholders(graph), sources, strict=True):
-        if source.kind == "held" and first.setdefault(id(source.value), node) is not node:
+        if source.kind == "resident" and first.setdefault(id(source.value), node) is not node:
             node.replace_all_uses_with(first[id(source.value)])
 
 
 def _refuse_shared_writes(sources: Sequence[Source], nodes: Sequence[fx.Node], written: Sequence[int]) -> None:
-    used = [(i, s) for i, s in enumerate(sources) if s.kind == "held" and nodes[i].users]
-    held = [(i, s) for i, s in used if not lacks_values(s.value)]
-    for position, source in held:
-        for other_position, other in held if position in written and source.value.numel() else ():
+    used = [(i, s) for i, s in enumerate(sources) if s.kind == "resident" and nodes[i].users]
+    resident = [(i, s) for i, s in used if not lacks_values(s.value)]
+    for position, source in resident:
+        for other_position, other in resident if position in written and source.value.numel() else ():
             same = other.value.untyped_storage().data_ptr() == source.value.untyped_storage().data_ptr()
             if same and other_position != position:
                 reason = f"the program writes '{source.name}', which shares memory with '{other.name}'; clone one"
@@ -121,7 +121,7 @@ def assemble(
 
     def kind_of(position: int) -> str | None:
         source = sources[position]
-        if source.kind != "held":
+        if source.kind != "resident":
             return "input" if source.kind == "input" else None
         if position in written:
             return "state" if state == "arguments" else None
@@ -137,7 +137,7 @@ def assemble(
         for kind in ("weight", "state", "input"):
             for position in (i for i in range(len(old)) if kind_of(i) == kind):
                 values[old[position]] = copy_node(graph, old[position], values.__getitem__)
-                values[old[position]].meta["held"] = kind != "input"
+                values[old[position]].meta["resident"] = kind != "input"
                 slot = _slot(kind, sources[position].name, old[position].meta["val"], sizes)
                 names = aliases.get(id(sources[position].value), ())
                 arguments.append(dataclasses.replace(slot, checkpoint_names=names))
@@ -159,13 +159,13 @@ def assemble(
         extended = _with_data_symbols(sizes, examples)
         slots = [_slot(*label, example, extended) for label, example in zip(labels, examples, strict=True)]
     graph.output(tuple(results))
-    held = {s.name: s.value for i, s in enumerate(sources) if kind_of(i) in ("weight", "state")}
-    return Program(graph, dataclasses.replace(call, arguments=tuple(arguments), results=tuple(slots)), held, sizes)
+    resident = {s.name: s.value for i, s in enumerate(sources) if kind_of(i) in ("weight", "state")}
+    return Program(graph, dataclasses.replace(call, arguments=tuple(arguments), results=tuple(slots)), resident, sizes)
 
 
 def _frozen(graph: fx.Graph, placeholder: fx.Node, source: Source) -> fx.Node:
     if lacks_values(source.value):
-        place = "on the meta device" if source.value.is_meta else "spread over processes"
+        place = "on the meta device" if source.value.is_meta else "sharded over processes"
         raise UnsupportedError(f"'{source.name}' is {place} and has no values; use weights='external'")
     node = constant_node(graph, source.value, placeholder.name)
     node.meta.update(val=placeholder.meta["val"], location=locate(placeholder))

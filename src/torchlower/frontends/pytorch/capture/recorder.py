@@ -1,4 +1,4 @@
-"""Runs PyTorch code on stand-ins for a graph's nodes, under PyTorch's functionalization, and appends what it does.
+"""Runs PyTorch code on fake tensors for a graph's nodes, under PyTorch's functionalization, and appends what it does.
 
 Only the nodes that need it are traced this way, which is what makes a second trace of the whole program needless.
 """
@@ -127,7 +127,7 @@ class Recorder:
         node.meta["location"] = dataclasses.replace(self._tracer.location, operator=operator_name(node.target))
         return node
 
-    def stand_in(self, node: fx.Node) -> Any:
+    def fake(self, node: fx.Node) -> Any:
         """What to compute with, while recording, in place of a node of the graph."""
         with _disable_current_modes(), self._fake_mode:
             value = pytree.tree_map(self._fresh, node.meta["val"])

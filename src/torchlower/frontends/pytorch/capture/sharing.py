@@ -41,10 +41,10 @@ def share_tensors(programs: Mapping[str, Program]) -> dict[str, Program]:
 def _sharing(program: Program, shared: Mapping[Hashable, tuple[Slot, torch.Tensor]]) -> Program:
     written = {_storage(tensor): slot for slot, tensor in shared.values() if slot.kind == "state" and tensor.numel()}
     given = dict(zip(placeholders(program.graph), program.signature.arguments, strict=True))
-    held = {node: program.tensors[slot.name] for node, slot in given.items() if slot.kind != "input"}
-    held |= {n: x for n in program.graph.nodes if isinstance(x := n.meta.get("attribute"), torch.Tensor)}
+    resident = {node: program.tensors[slot.name] for node, slot in given.items() if slot.kind != "input"}
+    resident |= {n: x for n in program.graph.nodes if isinstance(x := n.meta.get("attribute"), torch.Tensor)}
     slots, tensors = dict(given), {}
-    for node, tensor in held.items():
+    for node, tensor in resident.items():
         slot, first = shared.get(_identity(tensor), (None, tensor))
         state = written.get(_storage(tensor))
         if state is not None and state is not slot:

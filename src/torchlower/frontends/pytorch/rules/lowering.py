@@ -68,7 +68,7 @@ def describe_types(node: fx.Node) -> str:
 
 
 class _Failed:
-    """Stands for the result of a node that was refused, where no stand-in of its type can be made."""
+    """Stands for the result of a node that was refused, where no zeros of its type can be made."""
 
 
 class _Lowering:
@@ -107,7 +107,7 @@ class _Lowering:
         for node in nodes:
             builder.location = locate(node)
             if any(values[source] is _Failed for source in node.all_input_nodes) and "refusal" not in node.meta:
-                values[node] = self._stand_in(node)
+                values[node] = self._zeros_for(node)
                 continue
             try:
                 values[node] = self._node(node, values)
@@ -115,7 +115,7 @@ class _Lowering:
                 raise
             except Exception as error:
                 self._report(node, error)
-                values[node] = self._stand_in(node)
+                values[node] = self._zeros_for(node)
 
     def _report(self, node: fx.Node, error: Exception) -> None:
         reason = str(error) if isinstance(error, UnsupportedError) else f"its rule failed with {error!r}"
@@ -124,7 +124,7 @@ class _Lowering:
         if all(dataclasses.replace(p.location, module_path="", node="") != place for p in self.problems):
             self.problems.append(problem)
 
-    def _stand_in(self, node: fx.Node) -> Any:
+    def _zeros_for(self, node: fx.Node) -> Any:
         """Lets lowering go on after a refusal, so that one error can list them all."""
         value = node.meta.get("val")
         try:

@@ -51,7 +51,7 @@ def lower_as_composite(
     nodes = [node for node in nodes if node.op != "get_attr"]
     inside = set(nodes)
     sources = dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source not in inside)
-    tensors = sorted((s for s in sources if isinstance(values[s], Value)), key=_is_held)
+    tensors = sorted((s for s in sources if isinstance(values[s], Value)), key=_is_resident)
     escaping = [node for node in nodes if not inside.issuperset(node.users)]
     layout: list[Any] = []
 
@@ -71,5 +71,5 @@ def lower_as_composite(
     values.update(zip(escaping, pytree.tree_unflatten(leaves, layout[1]), strict=True))
 
 
-def _is_held(node: fx.Node) -> bool:
-    return node.op == "get_attr" or node.meta.get("held", False)
+def _is_resident(node: fx.Node) -> bool:
+    return node.op == "get_attr" or node.meta.get("resident", False)

@@ -50,10 +50,10 @@ class Guard:
 
 
 class NumbersAsTensors(TorchFunctionMode):
-    def __init__(self, stand_ins: Mapping[str, torch.Tensor], numbers: Mapping[str, float], dtype: torch.dtype) -> None:
+    def __init__(self, fakes: Mapping[str, torch.Tensor], numbers: Mapping[str, float], dtype: torch.dtype) -> None:
         super().__init__()
         self.guards: set[Guard] = set()
-        self._names = {id(tensor): name for name, tensor in stand_ins.items()}
+        self._names = {id(tensor): name for name, tensor in fakes.items()}
         self._numbers, self._dtype = numbers, dtype
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -1,4 +1,4 @@
-"""Puts stand-ins in place of a model's tensors for the length of a trace."""
+"""Puts fake tensors in place of a model's tensors for the length of a trace."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -11,8 +11,8 @@ from torchlower.frontends.pytorch.capture.training.optimizers import overwrite
 
 
 @contextmanager
-def standing_in(
-    model: torch.nn.Module, stand_in: Callable[[torch.Tensor], torch.Tensor]
+def with_fake_tensors(
+    model: torch.nn.Module, fake_of: Callable[[torch.Tensor], torch.Tensor]
 ) -> Iterator[Callable[[], None]]:
     """Gives a function that turns the block's assignments to buffers into writes. The model is restored on leaving."""
     saved = [(prefix, table, dict(table)) for prefix, table in tables(model)]
@@ -23,7 +23,7 @@ def standing_in(
             for key in {**old, **table}:
                 value, new = old.get(key), table.get(key)
                 if isinstance(value, torch.Tensor):
-                    replaced += [] if new is stand_in(value) else [(f"'{prefix}{key}'", stand_in(value), new)]
+                    replaced += [] if new is fake_of(value) else [(f"'{prefix}{key}'", fake_of(value), new)]
                 elif isinstance(new, torch.Tensor) or (isinstance(new, int | float) and new != value):
                     warnings.warn(
                         f"the step assigns to '{prefix}{key}', but a compiled step can only write to tensors that "
@@ -34,7 +34,7 @@ def standing_in(
 
     try:
         for _, table, old in saved:
-            table.update({key: stand_in(value) for key, value in old.items() if isinstance(value, torch.Tensor)})
+            table.update({key: fake_of(value) for key, value in old.items() if isinstance(value, torch.Tensor)})
         yield keep_assignments
     finally:
         for _, table, old in saved:

@@ -1,4 +1,4 @@
-"""Runs an optimizer's own `step` on stand-ins, leaving the user's object alone."""
+"""Runs an optimizer's own `step` on fake tensors, leaving the user's object alone."""
 
 import collections
 import contextlib
@@ -55,21 +55,21 @@ def first_states(optimizer: Optimizer) -> dict[torch.Tensor, dict[str, Any]]:
 def update(
     optimizer: Optimizer,
     states: States,
-    stand_in: Callable[[torch.Tensor], torch.Tensor],
+    fake_of: Callable[[torch.Tensor], torch.Tensor],
     numbers: Mapping[str, torch.Tensor],
 ) -> dict[tuple[torch.Tensor, str], torch.Tensor]:
-    """Takes one step on the stand-ins, and returns the state that the step created, by parameter and key."""
+    """Takes one step on the fake tensors, and returns the state that the step created, by parameter and key."""
     groups = [
         {
             **group,
             **map_options(at, group, lambda name, _: numbers[name]),
-            "params": list(map(stand_in, group["params"])),
+            "params": list(map(fake_of, group["params"])),
         }
         for at, group in enumerate(optimizer.param_groups)
     ]
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     before = {
-        stand_in(p): {key: stand_in(x) if isinstance(x, torch.Tensor) else x for key, x in states.get(p, {}).items()}
+        fake_of(p): {key: fake_of(x) if isinstance(x, torch.Tensor) else x for key, x in states.get(p, {}).items()}
         for p in parameters
     }
     copy = _copy_of(optimizer, groups, before)
@@ -84,8 +84,8 @@ def update(
             raise UnsupportedError(f"the optimizer's step changes the option '{changed[0]}'; keep it in its state")
     created, replaced = {}, []
     for parameter in parameters:
-        old = before[stand_in(parameter)]
-        for key, new in copy.state[stand_in(parameter)].items():
+        old = before[fake_of(parameter)]
+        for key, new in copy.state[fake_of(parameter)].items():
             if new is old.get(key):
                 continue
             if not isinstance(new, torch.Tensor):

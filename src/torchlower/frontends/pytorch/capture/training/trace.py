@@ -23,7 +23,7 @@ from torchlower.frontends.pytorch.capture.recorder import TRACING_LOCK
 from torchlower.frontends.pytorch.capture.sizes import Sizes
 from torchlower.frontends.pytorch.capture.training import optimizers
 from torchlower.frontends.pytorch.capture.training.hyperparameters import Guard, NumbersAsTensors
-from torchlower.frontends.pytorch.capture.training.modules import standing_in
+from torchlower.frontends.pytorch.capture.training.modules import with_fake_tensors
 from torchlower.frontends.pytorch.capture.training.tracer import admitting_nested_compiles, record_users_lines
 from torchlower.tensors import home_device, lacks_values
 
@@ -50,20 +50,20 @@ class TracedStep:
 
 def trace_step(
     recipe: Recipe,
-    held: Mapping[str, torch.Tensor],
+    resident: Mapping[str, torch.Tensor],
     states: optimizers.States,
     numbers: Mapping[str, torch.Tensor],
     batch: tuple[Mapping[str, trees.Tree], Sequence[str], Sequence[torch.Tensor]],
 ) -> TracedStep:
-    """`held` has the model's and the optimizer's tensors, and `numbers` the hyperparameters, all by slot name.
+    """`resident` has the model's and the optimizer's tensors, and `numbers` the hyperparameters, all by slot name.
 
     `batch` is the tree of each argument by name, the names of the positional ones, and the leaves.
     """
     inputs, positional, leaves = batch
     names = [leaf for name, tree in inputs.items() for leaf in tree.leaf_names(name)]
     derived = derived_buffers(recipe.model)
-    sources = [Source("held", name, derived.get(id(x), x), True) for name, x in {**held, **numbers}.items()]
-    step = _Step(recipe, held, states, numbers, inputs, positional)
+    sources = [Source("resident", name, derived.get(id(x), x), True) for name, x in {**resident, **numbers}.items()]
+    step = _Step(recipe, resident, states, numbers, inputs, positional)
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
     try:
         with TRACING_LOCK, torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
@@ -87,19 +87,19 @@ def trace_step(
     return TracedStep(program, frozenset(step.guards), step.created)
 
 
-def _fake(name: str, tensor: torch.Tensor, is_held: bool) -> torch.Tensor:
+def _fake(name: str, tensor: torch.Tensor, is_resident: bool) -> torch.Tensor:
     wraps = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and not lacks_values(tensor)
     if tensor.layout != torch.strided or wraps:
         raise UnsupportedError(f"'{name}' is a sparse tensor or a subclass that wraps others; only dense ones train")
     fake = torch.empty(tensor.shape, dtype=tensor.dtype, device=home_device(tensor))
-    if isinstance(tensor, torch.nn.Parameter) and is_held:
+    if isinstance(tensor, torch.nn.Parameter) and is_resident:
         return torch.nn.Parameter(fake, tensor.requires_grad)
     return fake.requires_grad_(tensor.requires_grad and tensor.is_leaf)
 
 
 def _lift_outside_tensors(graph: fx.Graph, sources: Sequence[Source], mode: FakeTensorMode) -> list[Source]:
     """Makes arguments of the tensors that the loss function closes over, so that they are read on every step."""
-    known = {id(s.value): node for s, node in zip(sources, placeholders(graph), strict=True) if s.kind == "held"}
+    known = {id(s.value): node for s, node in zip(sources, placeholders(graph), strict=True) if s.kind == "resident"}
     lifted: list[Source] = []
     for node in list(graph.nodes):
         tensor = node.meta.get("attribute")
@@ -113,7 +113,7 @@ def _lift_outside_tensors(graph: fx.Graph, sources: Sequence[Source], mode: Fake
             with graph.inserting_after(placeholders(graph)[-1]):
                 known[id(tensor)] = graph.placeholder(f"captured_{len(lifted)}")
             known[id(tensor)].meta["val"] = mode.from_tensor(tensor.detach())
-            lifted.append(Source("held", f"loss_fn.captured.{len(lifted)}", tensor, True))
+            lifted.append(Source("resident", f"loss_fn.captured.{len(lifted)}", tensor, True))
         node.replace_all_uses_with(known[id(tensor)])
         graph.erase_node(node)
     return lifted
@@ -122,7 +122,7 @@ def _lift_outside_tensors(graph: fx.Graph, sources: Sequence[Source], mode: Fake
 @dataclass
 class _Step:
     recipe: Recipe
-    held: Mapping[str, torch.Tensor]
+    resident: Mapping[str, torch.Tensor]
     states: optimizers.States
     numbers: Mapping[str, torch.Tensor]
     inputs: Mapping[str, trees.Tree]
@@ -133,28 +133,28 @@ class _Step:
         self._dtype = next((number.dtype for number in self.numbers.values()), torch.float64)
         self._fakes: dict[int, torch.Tensor] = {}
 
-    def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _fake_of(self, tensor: torch.Tensor) -> torch.Tensor:
         return self._fakes[id(tensor)]
 
     def run(self, *fakes: torch.Tensor) -> tuple[Any, ...]:
         record_users_lines()
         recipe, remaining = self.recipe, iter(fakes)
-        self._fakes = {id(tensor): next(remaining) for tensor in self.held.values()}
+        self._fakes = {id(tensor): next(remaining) for tensor in self.resident.values()}
         numbers = {name: next(remaining) for name in self.numbers}
         batch = {name: tree.build(remaining) for name, tree in self.inputs.items()}
-        storages = {name: self._stand_in(x).untyped_storage() for name, x in self.held.items()}
+        storages = {name: self._fake_of(x).untyped_storage() for name, x in self.resident.items()}
         self._copy_hooks()
-        with standing_in(recipe.model, self._stand_in) as keep_assignments:
+        with with_fake_tensors(recipe.model, self._fake_of) as keep_assignments:
             result = recipe.loss_fn(recipe.model, *[batch.pop(name) for name in self.positional], **batch)
             with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
                 self._backward(result[0] if isinstance(result, tuple | list) and result else result)
                 self._adjust_gradients()
                 keep_assignments()
                 with NumbersAsTensors(numbers, self._values, self._dtype) as mode:
-                    created = optimizers.update(recipe.optimizer, self.states, self._stand_in, numbers)
-        names = {id(tensor): name for name, tensor in self.held.items()}
-        for name, tensor in self.held.items():
-            if self._stand_in(tensor).untyped_storage() is not storages[name]:
+                    created = optimizers.update(recipe.optimizer, self.states, self._fake_of, numbers)
+        names = {id(tensor): name for name, tensor in self.resident.items()}
+        for name, tensor in self.resident.items():
+            if self._fake_of(tensor).untyped_storage() is not storages[name]:
                 raise UnsupportedError(f"the step assigns to the `.data` of '{name}'; write it with `copy_`")
         leaves: list[Any] = []
         self.guards, self.created = mode.guards, tuple((names[id(parameter)], key) for parameter, key in created)
@@ -162,11 +162,11 @@ class _Step:
         return tuple(leaves)
 
     def _copy_hooks(self) -> None:
-        for tensor in self.held.values():
-            for hook in (tensor._backward_hooks or {}).values() if self._stand_in(tensor).requires_grad else ():
-                self._stand_in(tensor).register_hook(hook)
+        for tensor in self.resident.values():
+            for hook in (tensor._backward_hooks or {}).values() if self._fake_of(tensor).requires_grad else ():
+                self._fake_of(tensor).register_hook(hook)
             for hook in (tensor._post_accumulate_grad_hooks or {}).values() if tensor.requires_grad else ():
-                self._stand_in(tensor).register_post_accumulate_grad_hook(hook)
+                self._fake_of(tensor).register_post_accumulate_grad_hook(hook)
 
     def _backward(self, loss: Any) -> None:
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
@@ -193,7 +193,7 @@ class _Step:
             with torch.no_grad():
                 self.recipe.before_update(self.recipe.model)
         if self.recipe.max_grad_norm is not None:
-            parameters = [self._stand_in(p) for group in self.recipe.optimizer.param_groups for p in group["params"]]
+            parameters = [self._fake_of(p) for group in self.recipe.optimizer.param_groups for p in group["params"]]
             torch.nn.utils.clip_grad_norm_(parameters, self.recipe.max_grad_norm, foreach=False)
 
 
