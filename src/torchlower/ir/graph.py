@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from torchlower.errors import Location
+from torchlower.ir import printer
 from torchlower.ir.requirements import Requirement
 from torchlower.ir.sizes import Shape, Size
+from torchlower.ir.traits import FIRST_INDEX, TRAITS, Trait
 from torchlower.ir.types import DType, TensorType
+
+OPERATORS: dict[str, Callable[..., Value]] = {}  # the functions of `ops`, which builds on this module
 
 
 def _operator(name: str, *, reflected: bool = False) -> Any:
     def method(self: Value, other: Any) -> Value:
-        function = getattr(ops, name)
+        function = OPERATORS[name]
         return function(other, self) if reflected else function(self, other)
 
     return method
@@ -61,16 +65,16 @@ class Value:
         raise TypeError("a value is not iterable")
 
     def __getitem__(self, key: Any) -> Value:
-        return ops.subscript(self, key)
+        return OPERATORS["subscript"](self, key)
 
     def __neg__(self) -> Value:
-        return ops.neg(self)
+        return OPERATORS["neg"](self)
 
     def __abs__(self) -> Value:
-        return ops.absolute(self)
+        return OPERATORS["absolute"](self)
 
     def __invert__(self) -> Value:
-        return ops.invert(self)
+        return OPERATORS["invert"](self)
 
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
@@ -105,6 +109,16 @@ class Node:
     @property
     def regions(self) -> dict[str, Graph]:
         return {name: attr for name, attr in self.attrs.items() if isinstance(attr, Graph)}
+
+    @property
+    def indices(self) -> tuple[Value, ...]:
+        """The operands that say where to read or write."""
+        return self.operands[FIRST_INDEX.get(self.op, len(self.operands)) :]
+
+    def has(self, trait: Trait) -> bool:
+        """Whether it has any of the given traits. A conversion from floats to integers is a jump too."""
+        truncates = self.op == "convert" and self.operands[0].dtype.is_float and self["dtype"].is_integer
+        return bool(TRAITS[self.op] & trait) or (truncates and Trait.JUMP in trait)
 
     def __getitem__(self, attribute: str) -> Any:
         return self.attrs[attribute]
@@ -144,6 +158,3 @@ class Graph:
 
     def __str__(self) -> str:
         return printer.format_graph(self)
-
-
-from torchlower.ir import ops, printer  # noqa: E402  (they need the classes above)

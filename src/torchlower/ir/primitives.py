@@ -1,12 +1,14 @@
-"""Every primitive: its operands, attributes, meaning and result types.
+"""Every primitive: its operands, attributes, traits, meaning and result types.
 
 Primitives never broadcast or promote. Each function here takes the operands' types and the attributes, checks them,
 and returns the result types. Complex types are legal wherever floats are, but `passes.split_complex` removes them
 before a target sees the graph, leaving only `real`, `imag` and `complex` at its boundary.
 """
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,13 +16,14 @@ from torchlower.errors import UnsupportedError
 from torchlower.ir import sizes
 from torchlower.ir.graph import Graph
 from torchlower.ir.sizes import Shape, Size, SizeSymbol
+from torchlower.ir.traits import FIRST_INDEX, TRAITS, Trait, with_trait
 from torchlower.ir.types import DType, TensorType
 
 Axes = tuple[int, ...]
 Types = Sequence[TensorType]
+TypeRule = TypeVar("TypeRule", bound=Callable[..., Any])
 
 TYPE_RULES: dict[str, Callable[..., TensorType | Types]] = {}
-EFFECTS = frozenset({"assert", "bind_size"})
 COMBINERS = ("add", "mul", "max", "min", "and", "or")
 
 
@@ -33,9 +36,19 @@ def check(condition: object, message: str) -> None:
         raise InvalidIRError(message)
 
 
-def primitive(function: Callable[..., Any]) -> Callable[..., Any]:
-    TYPE_RULES[function.__name__.rstrip("_")] = function
-    return function
+def primitive(*traits: Trait, first_index: int | None = None) -> Callable[[TypeRule], TypeRule]:
+    def register(rule: TypeRule) -> TypeRule:
+        _define(rule.__name__.rstrip("_"), rule, *traits, first_index=first_index)
+        return rule
+
+    return register
+
+
+def _define(name: str, rule: Callable[..., Any], *traits: Trait, first_index: int | None = None) -> None:
+    TYPE_RULES[name], TRAITS[name] = rule, functools.reduce(operator.or_, traits, Trait(0))
+    if first_index is not None:
+        TRAITS[name] |= Trait.INDEXED
+        FIRST_INDEX[name] = first_index
 
 
 def identity_of(combiner: str, dtype: DType) -> Any:
@@ -65,7 +78,7 @@ ELEMENTWISE: dict[str, tuple[int, str]] = {
     "atan2": (2, "f"),
 }
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
-POINTWISE = frozenset({*ELEMENTWISE, "select", "convert", "bitcast", "real", "imag", "complex"})
+_JUMPS = COMPARISONS | {"floor", "ceil", "round", "rem"}
 
 
 def _elementwise_rule(name: str, arity: int, kinds: str) -> Callable[..., TensorType]:
@@ -78,91 +91,93 @@ def _elementwise_rule(name: str, arity: int, kinds: str) -> Callable[..., Tensor
     return rule
 
 
-TYPE_RULES.update({name: _elementwise_rule(name, *entry) for name, entry in ELEMENTWISE.items()})
+for _name, _entry in ELEMENTWISE.items():
+    _traits = [Trait.COMPARISON] * (_name in COMPARISONS) + [Trait.JUMP] * (_name in _JUMPS)
+    _define(_name, _elementwise_rule(_name, *_entry), Trait.POINTWISE, *_traits)
 
 
-@primitive
+@primitive(Trait.POINTWISE)
 def select(predicate: TensorType, if_true: TensorType, if_false: TensorType) -> TensorType:
     check(if_true == if_false and predicate == TensorType(if_true.shape, DType.BOOL), "select needs equal types")
     return if_true
 
 
-@primitive
+@primitive(Trait.POINTWISE)
 def convert(x: TensorType, *, dtype: DType) -> TensorType:
     """Floats truncate towards zero (unspecified out of range) and integers wrap. To get a bool, compare."""
     check(not dtype.is_bool and x.dtype.is_complex == dtype.is_complex, "convert stays real or complex, and numeric")
     return TensorType(x.shape, dtype)
 
 
-@primitive
+@primitive(Trait.POINTWISE)
 def bitcast(x: TensorType, *, dtype: DType) -> TensorType:
     check(x.dtype.bits == dtype.bits and not (dtype.is_complex or x.dtype.is_complex), "bitcast keeps the width")
     return TensorType(x.shape, dtype)
 
 
-@primitive
+@primitive(Trait.POINTWISE)
 def real(x: TensorType) -> TensorType:
     check(x.dtype.is_complex, "only a complex tensor has parts")
     return TensorType(x.shape, x.dtype.real)
 
 
-TYPE_RULES["imag"] = real
+_define("imag", real, Trait.POINTWISE)
 
 
-@primitive
+@primitive(Trait.POINTWISE)
 def complex_(re: TensorType, im: TensorType) -> TensorType:
     check(re == im and re.dtype in (DType.F32, DType.F64), "complex needs two equal f32 or f64 types")
     return TensorType(re.shape, re.dtype.complex)
 
 
-@primitive
+@primitive()
 def constant(*, value: np.ndarray) -> TensorType:
     """`value` may be a strided view of the user's memory, and is never written."""
     return TensorType(value.shape, DType.of(value))
 
 
-@primitive
+@primitive()
 def iota(*, size: Size, dtype: DType) -> TensorType:
     """0, 1, ... size - 1."""
     check(dtype.is_integer, "iota counts in integers")
     return TensorType((size,), dtype)
 
 
-@primitive
+@primitive(Trait.RUN_TIME)
 def size_value(*, size: Size) -> TensorType:
     """A symbolic size as a tensor."""
     return TensorType((), DType.I64)
 
 
-@primitive
+@primitive(Trait.EFFECT)
 def bind_size(x: TensorType, *, symbol: SizeSymbol, bound: Size | None) -> Types:
     """Gives `symbol` the value of `x` for all later nodes. It is at most `bound`, where that is known."""
     check(x == TensorType((), DType.I64), "a size comes from a rank-0 i64")
     return []
 
 
-@primitive
+@primitive(Trait.EFFECT)
 def assert_(predicate: TensorType, *, message: str) -> Types:
     """Fails the call unless the predicate is true."""
     check(predicate == TensorType((), DType.BOOL), "assert needs a rank-0 bool")
     return []
 
 
-@primitive
+@primitive(Trait.MOVEMENT, Trait.VIEW)
 def reshape(x: TensorType, *, shape: Shape) -> TensorType:
     """Row-major. Element counts that are not provably equal come with a requirement."""
     check(sizes.equal(x.numel, sizes.product(shape)) is not False, "reshape keeps the number of elements")
     return TensorType(shape, x.dtype)
 
 
-@primitive
+@primitive(Trait.MOVEMENT, Trait.VIEW)
 def transpose(x: TensorType, *, permutation: Axes) -> TensorType:
     """Axis `i` of the result is axis `permutation[i]` of `x`."""
     check(sorted(permutation) == list(range(x.rank)), "transpose needs a permutation of the axes")
     return TensorType([x.shape[axis] for axis in permutation], x.dtype)
 
 
-@primitive
+@primitive(Trait.MOVEMENT, Trait.VIEW)
 def broadcast(x: TensorType, *, shape: Shape, axes: Axes) -> TensorType:
     """Axis `i` of `x` becomes axis `axes[i]`, in increasing order. Only a static 1 stretches."""
     check(len(axes) == x.rank and list(axes) == sorted(set(axes)), "broadcast needs one increasing axis per axis")
@@ -170,7 +185,7 @@ def broadcast(x: TensorType, *, shape: Shape, axes: Axes) -> TensorType:
     return TensorType(shape, x.dtype)
 
 
-@primitive
+@primitive(Trait.MOVEMENT, Trait.VIEW)
 def slice_(x: TensorType, *, starts: Shape, shape: Shape, steps: Axes) -> TensorType:
     """`shape[i]` elements from `starts[i]`, `steps[i]` apart, all in bounds."""
     for size, start, length, step in zip(x.shape, starts, shape, steps, strict=True):
@@ -184,14 +199,14 @@ def _check_starts(x: TensorType, shape: Shape, starts: Types) -> None:
     check(all(sizes.at_most(a, b) is not False for a, b in zip(shape, x.shape, strict=True)), "the window must fit")
 
 
-@primitive
+@primitive(first_index=1)
 def dynamic_slice(x: TensorType, *starts: TensorType, shape: Shape) -> TensorType:
     """Starts are clamped so that the window is in bounds."""
     _check_starts(x, shape, starts)
     return TensorType(shape, x.dtype)
 
 
-@primitive
+@primitive(first_index=2)
 def dynamic_update(x: TensorType, update: TensorType, *starts: TensorType) -> TensorType:
     """`x` with one window replaced. Starts are clamped so that the window is in bounds."""
     _check_starts(x, update.shape, starts)
@@ -203,7 +218,7 @@ def _replace(shape: Shape, axis: int, size: Size) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-@primitive
+@primitive(Trait.MOVEMENT)
 def concatenate(*parts: TensorType, axis: int) -> TensorType:
     check(len({(_replace(p.shape, axis, 0), p.dtype) for p in parts}) == 1, "parts may differ only along the axis")
     return TensorType(_replace(parts[0].shape, axis, sum(part.shape[axis] for part in parts)), parts[0].dtype)
@@ -213,7 +228,7 @@ def dilated(size: Size, dilation: int) -> Size:
     return size if dilation == 1 else sizes.maximum((size - 1) * dilation + 1, 0)
 
 
-@primitive
+@primitive(Trait.MOVEMENT)
 def pad(x: TensorType, fill: TensorType, *, low: Shape, high: Shape, interior: Axes) -> TensorType:
     """Puts `fill` before, after and between the elements. No amount is negative."""
     check(fill == TensorType((), x.dtype), "pad fills with a rank-0 tensor of the same element type")
@@ -222,7 +237,7 @@ def pad(x: TensorType, fill: TensorType, *, low: Shape, high: Shape, interior: A
     return TensorType(shape, x.dtype)
 
 
-@primitive
+@primitive(Trait.MOVEMENT, Trait.VIEW)
 def reverse(x: TensorType, *, axes: Axes) -> TensorType:
     _check_axes(x, axes)
     return x
@@ -234,13 +249,13 @@ def _indexed_type(x: TensorType, indices: Types) -> TensorType:
     return TensorType((*indices[0].shape, *x.shape[len(indices) :]), x.dtype)
 
 
-@primitive
+@primitive(first_index=1)
 def gather(x: TensorType, *indices: TensorType) -> TensorType:
     """NumPy's `x[i0, i1, ...]` on the leading axes, with each index clamped into its axis."""
     return _indexed_type(x, indices)
 
 
-@primitive
+@primitive(first_index=2)
 def scatter(x: TensorType, updates: TensorType, *indices: TensorType, combiner: str, unique: bool) -> TensorType:
     """`x[i0, i1, ...] = combiner(x[i0, i1, ...], updates)` in index order; the combiner "set" takes the update.
 
@@ -260,7 +275,7 @@ def _check_combiner(x: TensorType, combiner: str) -> None:
     check(combiner in COMBINERS and (combiner in ("and", "or")) == x.dtype.is_bool, "wrong combiner for the type")
 
 
-@primitive
+@primitive(Trait.REDUCTION)
 def reduce(x: TensorType, *, axes: Axes, combiner: str) -> TensorType:
     """Drops the axes. An empty reduction gives the combiner's identity."""
     _check_axes(x, axes)
@@ -268,21 +283,21 @@ def reduce(x: TensorType, *, axes: Axes, combiner: str) -> TensorType:
     return TensorType([size for axis, size in enumerate(x.shape) if axis not in axes], x.dtype)
 
 
-@primitive
+@primitive(Trait.REDUCTION, Trait.POSITIONS)
 def arg_reduce(x: TensorType, *, axis: int, combiner: str) -> TensorType:
     """The first position of the max or min along a non-empty axis. NaN wins over every number."""
     check(combiner in ("max", "min"), "arg_reduce finds the max or the min")
     return TensorType(reduce(x, axes=(axis,), combiner=combiner).shape, DType.I64)
 
 
-@primitive
+@primitive(Trait.REDUCTION)
 def scan(x: TensorType, *, axis: int, combiner: str) -> TensorType:
     """The inclusive running reduction."""
     reduce(x, axes=(axis,), combiner=combiner)
     return x
 
 
-@primitive
+@primitive()
 def sort(keys: TensorType, *payloads: TensorType, axis: int, descending: bool) -> Types:
     """A stable sort of all operands by the first. NaN is greater than every number, and -0 equals 0."""
     _check_axes(keys, (axis,))
@@ -304,7 +319,7 @@ def _slide(shape: Shape, window: Shape, strides: Axes, dilations: Axes, padding:
     return counts
 
 
-@primitive
+@primitive(Trait.REDUCTION)
 def window(
     x: TensorType, *, combiner: str, window: Axes, strides: Axes, dilations: Axes, padding: Padding
 ) -> TensorType:
@@ -317,7 +332,7 @@ def free_axes(rank: int, *taken: Sequence[int]) -> list[int]:
     return [axis for axis in range(rank) if not any(axis in axes for axes in taken)]
 
 
-@primitive
+@primitive(Trait.CONTRACTION)
 def dot_general(
     a: TensorType, b: TensorType, *, batch: tuple[Axes, Axes], contract: tuple[Axes, Axes], dtype: DType
 ) -> TensorType:
@@ -329,7 +344,7 @@ def dot_general(
     return TensorType(left + [b.shape[axis] for axis in free_axes(b.rank, batch[1], contract[1])], dtype)
 
 
-@primitive
+@primitive(Trait.CONTRACTION)
 def conv(
     x: TensorType,
     kernel: TensorType,
@@ -362,7 +377,7 @@ def _call(region: Graph, operands: Types) -> list[TensorType]:
     return [result.type for result in region.results]
 
 
-@primitive
+@primitive()
 def cond(predicate: TensorType, *operands: TensorType, if_true: Graph, if_false: Graph) -> Types:
     """Runs one region on `operands`."""
     check(predicate == TensorType((), DType.BOOL), "cond needs a rank-0 bool")
@@ -371,7 +386,7 @@ def cond(predicate: TensorType, *operands: TensorType, if_true: Graph, if_false:
     return results
 
 
-@primitive
+@primitive()
 def while_(*operands: TensorType, condition: Graph, body: Graph, trip_count: Size | None) -> Types:
     """Both regions take all operands. The body's results replace the leading ones; the rest never change.
 
@@ -383,7 +398,7 @@ def while_(*operands: TensorType, condition: Graph, body: Graph, trip_count: Siz
     return carried
 
 
-@primitive
+@primitive()
 def composite(*operands: TensorType, name: str, attributes: dict[str, Any], body: Graph, kept: bool) -> Types:
     """Means what `body` means. A target or pass that knows `name` may take it whole.
 
@@ -393,7 +408,10 @@ def composite(*operands: TensorType, name: str, attributes: dict[str, Any], body
     return _call(body, operands)
 
 
-@primitive
+@primitive(Trait.RUN_TIME)
 def custom_call(*operands: TensorType, name: str, attributes: dict[str, Any], types: Types) -> Types:
     """A pure function that the user's back end supplies."""
     return types
+
+
+POINTWISE = with_trait(Trait.POINTWISE)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from torchlower.ir import DType, Graph, Node, Value, ops
+from torchlower.ir import DType, Graph, Node, Trait, Value, ops
 from torchlower.ir.primitives import free_axes
 from torchlower.passes.rewrite import Replacement, copy_node, rewrite
 
@@ -21,7 +21,7 @@ class _Layer:
 
 
 def _layer_of(node: Node) -> _Layer | None:
-    weights = node.operands[1].produced_by("constant") if node.op in ("conv", "dot_general") else None
+    weights = node.operands[1].produced_by("constant") if node.has(Trait.CONTRACTION) else None
     if weights is None or weights.result.dtype not in (DType.F32, DType.F64):
         return None
     if node.op == "conv":

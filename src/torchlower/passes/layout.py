@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torchlower.ir import Graph, Node, Value, ops
-from torchlower.ir.primitives import POINTWISE
-from torchlower.passes.quantized import affine
+from torchlower.ir import Graph, Node, Trait, Value, ops
+from torchlower.ir.composites import is_composite, quantization
 from torchlower.passes.rewrite import Replacement, copy_node, rewrite
 from torchlower.passes.simplify import simplify
 
@@ -54,10 +53,10 @@ def _sink_transposes(node: Node, operands: list[Value]) -> Replacement:
         return None
     x = operands[0]
     place = _to_channels_first(x.rank)
-    if node.op in POINTWISE:
+    if node.has(Trait.POINTWISE):
         return _viewed(copy_node(node, list(map(_stored, operands)))[0])
-    if affine.is_composite(node, "quantize", "dequantize"):
-        attributes, build = node["attributes"], getattr(affine, node["name"])
+    if is_composite(node, "quantize", "dequantize"):
+        attributes, build = node["attributes"], getattr(quantization, node["name"])
         axis = None if attributes["axis"] is None else place[attributes["axis"]]
         return _viewed(build(_stored(x), *operands[1:], **{**attributes, "axis": axis}))
     if node.op in _PER_AXIS_ATTRIBUTES:

@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from torchlower.errors import LoweringError, Problem, UnsupportedError
-from torchlower.ir import Graph, Node, TensorType, Value
+from torchlower.ir import Graph, Node, TensorType, Trait, Value
 from torchlower.ir.builder import Builder, building, current
-from torchlower.ir.primitives import EFFECTS
 
 Replacement: TypeAlias = Value | Sequence[Value] | None
 Rule: TypeAlias = Callable[[Node, list[Value]], Replacement]
@@ -74,7 +73,7 @@ def rewrite_regions(node: Node, operands: Sequence[Value], rule: Rule, stage: st
 
 
 def has_effects(node: Node) -> bool:
-    return node.op in EFFECTS or any(inner.op == "assert" for r in node.regions.values() for inner in r.walk())
+    return node.has(Trait.EFFECT) or any(inner.op == "assert" for r in node.regions.values() for inner in r.walk())
 
 
 def remove_dead_nodes(graph: Graph) -> Graph:

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from torchlower.ir import Graph, Node, Value, ops
+from torchlower.ir import Graph, Node, Trait, Value, ops
 from torchlower.ir.builder import Builder, building, current
 from torchlower.ir.interpreter import evaluate
-from torchlower.ir.primitives import EFFECTS, POINTWISE
 from torchlower.ir.sizes import is_static
 from torchlower.passes import identities
 from torchlower.passes.rewrite import inline, remove_dead_nodes
@@ -51,21 +50,23 @@ class _SimplifyingBuilder(Builder):
         node = self.graph.nodes[-1]
         if op == "assert" and ops.splat_of(operands[0]) is True:
             self.graph.nodes.pop()
-        if op == "constant" or op in EFFECTS:
+        if op == "constant" or node.has(Trait.EFFECT):
             return results
         replacement = self._fold(node)
         if replacement is None and len(results) == 1:
             identity: Callable[[Node], Value | None] | None = identities.BY_PRIMITIVE.get(op)
             better = identity(node) if identity else None
-            if better is None and op in POINTWISE:
+            if better is None and node.has(Trait.POINTWISE):
                 better = identities.compute_before_broadcast(node)
             replacement = None if better is None else [better]
         return results if replacement is None else tuple(replacement)
 
     def _fold(self, node: Node) -> Sequence[Value] | None:
-        if node.regions or node.op in ("custom_call", "size_value"):
+        if node.regions or node.has(Trait.RUN_TIME):
             return None
-        is_beside_constant = node.op in POINTWISE and any(operand.produced_by("constant") for operand in node.operands)
+        is_beside_constant = node.has(Trait.POINTWISE) and any(
+            operand.produced_by("constant") for operand in node.operands
+        )
         spreads = is_beside_constant or node.op == "reduce"
         arrays = [array for operand in node.operands if (array := _known(operand, spreads)) is not None]
         if len(arrays) < len(node.operands):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from torchlower.ir import Graph, Node, Value
+from torchlower.ir import Graph, Node, Trait, Value
 from torchlower.ir.interpreter import evaluate
 from torchlower.ir.sizes import is_static
 
@@ -26,7 +26,7 @@ def constant_trip_count(loop: Node) -> int | None:
 
 def _is_cheap(node: Node) -> bool:
     small = all(result.type.is_static and result.numel <= _LARGEST_VALUE for result in node.results)
-    plain = not node.regions and node.op not in ("custom_call", "size_value")
+    plain = not node.regions and not node.has(Trait.RUN_TIME)
     return bool(node.results) and small and plain and is_static(*node.attrs.get("starts", ()))
 
 

@@ -1,6 +1,7 @@
 """The functions that rules and passes build graphs with. They read like NumPy, and promote like PyTorch."""
 
 from torchlower.ir.builder import require
+from torchlower.ir.graph import OPERATORS
 from torchlower.ir.ops.contraction import conv, dot_general, matmul, pad_spatial
 from torchlower.ir.ops.control import check, composite, cond, custom_call, repeat, while_loop
 from torchlower.ir.ops.conversion import (
@@ -118,3 +119,5 @@ from torchlower.ir.ops.reduction import (
     window,
 )
 from torchlower.ir.ops.sources import Operand, arange, bind_size, constant, iota, number_type, size_value, splat_of
+
+OPERATORS.update({name: function for name, function in globals().items() if callable(function)})

@@ -1,52 +1,20 @@
-"""The composites "quantize" and "dequantize", in which an integer `q` stands for `(q - zero_point) * scale`.
-
-Their parameters are operands: f32 scales and i32 zero points, of rank 0, or of rank 1 along the attribute `axis`.
-"""
+"""Recognizes quantized operands, and the constants among their parameters."""
 
 import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from torchlower.ir import DType, Node, Value, ops, sizes
+from torchlower.ir import Node, Trait, Value, sizes
+from torchlower.ir.composites import is_composite
 from torchlower.ir.interpreter import evaluate
 from torchlower.passes.rewrite import copy_node
-
-VIEWS = ("reshape", "transpose", "broadcast", "slice", "reverse")
-
-
-def along(parameter: Value, x: Value, axis: int | None) -> Value:
-    return ops.broadcast_in(parameter, x.shape, [axis] if parameter.rank and axis is not None else [])
-
-
-def quantize(
-    x: Value, inverse_scale: Value, zero_point: Value, *, axis: int | None, low: int, high: int, dtype: DType
-) -> Value:
-    def expansion(x: Value, inverse_scale: Value, zero_point: Value) -> Value:
-        offset = along(zero_point, x, axis)
-        top = min(high, 2**31 - 128)  # the largest f32 that an i32 holds
-        bounded = ops.clamp(x * along(inverse_scale, x, axis), float(low) - offset, float(top) - offset)
-        return ops.convert(ops.convert(ops.round_even(bounded), DType.I32) + offset, dtype)
-
-    operands = [x, inverse_scale, zero_point]
-    return ops.composite("quantize", expansion, operands, axis=axis, low=low, high=high, dtype=dtype)
-
-
-def dequantize(q: Value, scale: Value, zero_point: Value, *, axis: int | None) -> Value:
-    def expansion(q: Value, scale: Value, zero_point: Value) -> Value:
-        return (ops.convert(q, DType.F32) - along(zero_point, q, axis)) * along(scale, q, axis)
-
-    return ops.composite("dequantize", expansion, [q, scale, zero_point], axis=axis)
-
-
-def is_composite(node: Node | None, *names: str) -> bool:
-    return node is not None and node.op == "composite" and node["name"] in names
 
 
 def known(x: Value, depth: int = 8) -> np.ndarray | None:
     """The value of `x`, if a few steps compute it from constants."""
     node = x.node
-    if node is None or depth == 0 or not x.type.is_static or node.op in ("custom_call", "size_value"):
+    if node is None or depth == 0 or not x.type.is_static or node.has(Trait.RUN_TIME):
         return None
     if not sizes.is_static(*node.attrs.get("starts", ())) or (
         node.regions and not is_composite(node, "quantize", "dequantize")
@@ -96,7 +64,7 @@ def as_quantized(x: Value) -> Quantized | None:
     node = x.node
     if node is not None and is_composite(node, "dequantize"):
         return Quantized(node.operands[0], node.operands[1], node.operands[2], node["attributes"]["axis"])
-    source = as_quantized(node.operands[0]) if node is not None and node.op in VIEWS else None
+    source = as_quantized(node.operands[0]) if node is not None and node.has(Trait.VIEW) else None
     if node is None or source is None:
         return None
     axis = None if source.axis is None else _axis_after(node, source.axis)

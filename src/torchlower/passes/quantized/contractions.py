@@ -8,11 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from torchlower.ir import DType, Graph, Node, Value, ops, sizes
+from torchlower.ir import DType, Graph, Node, Trait, Value, ops, sizes
 from torchlower.ir.builder import emit
+from torchlower.ir.composites import is_composite, quantization
+from torchlower.ir.composites.quantization import along
 from torchlower.ir.primitives import free_axes
-from torchlower.passes.quantized import affine
-from torchlower.passes.quantized.affine import Quantized, along, as_quantized, is_composite, known, known_scalar
+from torchlower.passes.quantized.affine import Quantized, as_quantized, known, known_scalar
 from torchlower.passes.rewrite import Replacement, rewrite
 
 _MOST_TERMS = (2**31 - 1) // 255**2  # no longer sum is sure to fit in the accumulator
@@ -48,11 +49,11 @@ def _normalize(node: Node, operands: list[Value]) -> Replacement:
     if node["name"] == "dequantize":
         if x.dtype is DType.U8:
             x, zero_point = _folded(_flip_sign(x, DType.I8)), zero_point - 128
-        return affine.dequantize(x, scale, _folded(zero_point), **attributes)
+        return quantization.dequantize(x, scale, _folded(zero_point), **attributes)
     if attributes["dtype"] is not DType.U8:
-        return _folded(affine.quantize(x, scale, _folded(zero_point), **attributes))
+        return _folded(quantization.quantize(x, scale, _folded(zero_point), **attributes))
     signed = {**attributes, "low": attributes["low"] - 128, "high": attributes["high"] - 128, "dtype": DType.I8}
-    return _flip_sign(_folded(affine.quantize(x, scale, _folded(zero_point - 128), **signed)), DType.U8)
+    return _flip_sign(_folded(quantization.quantize(x, scale, _folded(zero_point - 128), **signed)), DType.U8)
 
 
 def _result_axes(node: Node, side: int) -> dict[int, int]:
@@ -66,7 +67,7 @@ def _result_axes(node: Node, side: int) -> dict[int, int]:
 
 
 def _contract(node: Node, operands: list[Value]) -> Replacement:
-    if node.op not in ("dot_general", "conv") or node.result.dtype is not DType.F32:
+    if not node.has(Trait.CONTRACTION) or node.result.dtype is not DType.F32:
         return None
     a, b = map(as_quantized, operands)
     if a is None or b is None or {a.integers.dtype, b.integers.dtype} != {DType.I8}:
@@ -98,7 +99,7 @@ def _contract(node: Node, operands: list[Value]) -> Replacement:
             zero_points=zero_points,
             bound=bound,
         )
-    return affine.dequantize(
+    return quantization.dequantize(
         total, _folded(a.scale * b.scale), ops.constant(0, DType.I32), axis=min(axes, default=None)
     )
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from torchlower.ir import DType, Graph, Node, Value, ops
-from torchlower.passes.quantized.affine import VIEWS, is_composite
+from torchlower.ir import DType, Graph, Node, Trait, Value, ops
+from torchlower.ir.composites import is_composite
 from torchlower.passes.rewrite import Replacement, rewrite
 from torchlower.passes.simplify import SMALL_CONSTANT
 
@@ -28,7 +28,7 @@ def pack_nibbles(graph: Graph) -> Graph:
             and (
                 user.op == "convert"
                 or is_composite(user, "dequantize")
-                or (user.op in VIEWS and is_only_widened(user.result))
+                or (user.has(Trait.VIEW) and is_only_widened(user.result))
             )
             for user in users.get(x, [None])
         )

@@ -7,6 +7,7 @@ from torchlower.ir.builder import emit
 from torchlower.ir.primitives import ELEMENTWISE, free_axes
 from torchlower.options import TargetOptions
 from torchlower.passes.inline import inline_composites
+from torchlower.passes.positions import positions_by_reductions
 from torchlower.passes.quantized import lower_quantized
 from torchlower.passes.rewrite import Replacement, copy_node, rewrite
 from torchlower.passes.simplify import simplify
@@ -49,20 +50,11 @@ def _compute_in_f32(node: Node, operands: list[Value]) -> Replacement:
 def _expand(node: Node, operands: list[Value]) -> Replacement:
     if operands and (function := EXPANSIONS.get(operands[0].dtype, {}).get(node.op)):
         return function(*operands)
-    return _EXPANDED[node.op](node, *operands) if node.op in _EXPANDED else None
+    return _EXPANDED[node.op](node, *operands) if node.op in _EXPANDED else positions_by_reductions(node, operands)
 
 
 def _name(node: Node, operands: list[Value]) -> Replacement:
     return _NAMED[node.op](node, *operands) if node.op in _NAMED else None
-
-
-def _arg_reduce(node: Node, x: Value) -> Value:
-    """Two plain reductions, which an engine may vectorize and reorder."""
-    axis = node["axis"]
-    wins = ops.eq(x, ops.reduce(x, node["combiner"], axis, keepdim=True))
-    if x.dtype.is_float:
-        wins |= ops.is_nan(x)
-    return ops.reduce_min(ops.where(wins, ops.iota(x.shape, axis), x.shape[axis] - 1), axis)
 
 
 def _sum_in_blocks(node: Node, x: Value) -> Value | None:
@@ -80,7 +72,6 @@ def _sum_in_blocks(node: Node, x: Value) -> Value | None:
 
 
 _EXPANDED: Forms = {
-    "arg_reduce": _arg_reduce,
     "reduce": _sum_in_blocks,
     "sort": searches.legal_sort,
     "scatter": searches.legal_scatter,

@@ -7,7 +7,7 @@ terms pass through a choice on their position that is always true, for a reason 
 import math
 from collections.abc import Iterable
 
-from torchlower.ir import Graph, Node, Value, ops
+from torchlower.ir import Graph, Node, Trait, Value, ops
 from torchlower.ir.primitives import ELEMENTWISE
 from torchlower.passes.rewrite import Replacement, copy_node, rewrite
 
@@ -27,7 +27,7 @@ def guard_uniform_sums(graph: Graph) -> Graph:
 
 def _accumulates(node: Node) -> bool:
     is_sum = node.op in ("reduce", "window") and node["combiner"] in ("add", "mul")
-    return (is_sum or node.op in ("dot_general", "conv")) and node.operands[0].numel not in (0, 1)
+    return (is_sum or node.has(Trait.CONTRACTION)) and node.operands[0].numel not in (0, 1)
 
 
 def _by_position(x: Value) -> Value:

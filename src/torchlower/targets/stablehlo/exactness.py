@@ -5,23 +5,16 @@ That costs one rounding, which is harmless until something steps on the result: 
 
 from collections.abc import Iterator
 
-from torchlower.ir import Graph, Node, Value
-from torchlower.ir.primitives import COMPARISONS
+from torchlower.ir import Graph, Node, Trait, Value
 
-_STEPS = COMPARISONS | {"floor", "ceil", "round", "rem"}
-_CARRIERS = {"reshape", "transpose", "broadcast", "slice", "concatenate", "add", "sub", "mul", "div", "neg", "abs"}
-_CARRIERS |= {"min", "max", "convert"}
-
-
-def _steps(node: Node) -> bool:
-    return node.op in _STEPS or (node.op == "convert" and node.result.dtype.is_integer)
+_ARITHMETIC = {"add", "sub", "mul", "div", "neg", "abs", "min", "max", "convert"}
 
 
 def divisions_before_a_step(graph: Graph) -> Iterator[Node]:
     stepped: set[Value] = set()
     for node in reversed(graph.nodes):
-        reaches_step = node.op in _CARRIERS and node.result in stepped
-        if reaches_step or _steps(node):
+        reaches_step = (node.op in _ARITHMETIC or node.has(Trait.MOVEMENT)) and node.result in stepped
+        if reaches_step or node.has(Trait.JUMP):
             stepped.update(operand for operand in node.operands if operand.dtype.is_float)
         if reaches_step and node.op == "div" and node.operands[1].produced_by("broadcast", "constant"):
             yield node

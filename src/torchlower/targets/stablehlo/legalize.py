@@ -1,11 +1,12 @@
 """Expresses the primitives that StableHLO lacks in those that it has."""
 
-from torchlower.ir import DType, Graph, Node, Value, ops, sizes
+from torchlower.ir import Graph, Node, Value, ops, sizes
 from torchlower.ir.primitives import identity_of
 from torchlower.options import TargetOptions
 from torchlower.passes.erf import erf_from_arithmetic
 from torchlower.passes.inline import inline_composites
 from torchlower.passes.pad_to_bounds import pad_to_bounds
+from torchlower.passes.positions import positions_by_reductions
 from torchlower.passes.quantized import lower_quantized
 from torchlower.passes.rewrite import Replacement, rewrite
 from torchlower.passes.simplify import simplify
@@ -25,23 +26,15 @@ def _expand(node: Node, operands: list[Value]) -> Replacement:
             return operands[0]
         case "gather":
             return _gather_from_non_empty(operands[0], operands[1:])
-        case "arg_reduce":
-            return _first_extreme(operands[0], node["axis"], node["combiner"])
         case "scan" if not isinstance(operands[0].shape[node["axis"]], int):
             return _scan_by_doubling(operands[0], node["axis"], node["combiner"])
-    return None
+    return positions_by_reductions(node, operands)
 
 
 def _gather_from_non_empty(x: Value, indices: list[Value]) -> Value:
     """StableHLO refuses to index an empty axis, even with no index."""
     missing = [sizes.maximum(1 - size, 0) if axis < len(indices) else 0 for axis, size in enumerate(x.shape)]
     return ops.gather(ops.pad(x, [0] * x.rank, missing), indices)
-
-
-def _first_extreme(x: Value, axis: int, combiner: str) -> Value:
-    found = ops.eq(x, ops.reduce(x, combiner, axis, keepdim=True))
-    found = found | ops.is_nan(x) if x.dtype.is_float else found
-    return ops.reduce_min(ops.where(found, ops.iota(x.shape, axis), DType.I64.highest), axis)
 
 
 def _scan_by_doubling(x: Value, axis: int, combiner: str) -> Value:

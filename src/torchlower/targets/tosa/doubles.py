@@ -3,12 +3,20 @@
 import numpy as np
 
 from torchlower.errors import LoweringError, Problem, UnsupportedError
-from torchlower.ir import DType, Graph, Node, TensorType, Value, ops
+from torchlower.ir import DType, Graph, Node, TensorType, Trait, Value, ops
+from torchlower.ir.traits import with_trait
 from torchlower.passes.rewrite import Replacement, copy_node, rewrite
-from torchlower.targets.tosa.operators import MOVEMENT
 
 _REMEDY = "Convert the model and its inputs to float32, or pass narrow_f64=True to compute in float32 instead"
-_COMPUTE_NOTHING = MOVEMENT | {"constant", "select", "gather", "dynamic_slice", "dynamic_update", "cond", "while"}
+_COMPUTE_NOTHING = with_trait(Trait.MOVEMENT) | {
+    "constant",
+    "select",
+    "gather",
+    "dynamic_slice",
+    "dynamic_update",
+    "cond",
+    "while",
+}
 
 
 def _computes_in_f64(node: Node) -> bool:

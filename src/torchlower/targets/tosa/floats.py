@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from torchlower.ir import DType, Graph, Node, Value, ops
+from torchlower.ir import DType, Graph, Node, Trait, Value, ops
 from torchlower.ir.builder import emit
-from torchlower.ir.primitives import COMPARISONS, POINTWISE
 from torchlower.passes.rewrite import Replacement, rewrite
 from torchlower.targets.tosa.bitcasts import is_negative
 
@@ -156,9 +155,8 @@ def _sensitive_values(graph: Graph) -> set[Value]:
     """The values whose last bit can decide a rounding or a comparison, as in `floor(6 / 3)`."""
     sensitive: set[Value] = set()
     for node in reversed(list(graph.walk())):
-        compares = node.op in COMPARISONS and node.operands[0] is not node.operands[1]
-        jumps = compares or node.op in ("floor", "ceil", "round", "rem") or _makes_integers(node)
-        passes_on = node.op in POINTWISE or node.op in ("reshape", "transpose", "broadcast", "slice", "concatenate")
+        is_nan_test = node.has(Trait.COMPARISON) and node.operands[0] is node.operands[1]
+        jumps, passes_on = node.has(Trait.JUMP) and not is_nan_test, node.has(Trait.POINTWISE | Trait.MOVEMENT)
         if jumps or (passes_on and node.result in sensitive):
             sensitive.update(node.operands)
     return sensitive

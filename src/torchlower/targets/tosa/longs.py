@@ -5,12 +5,11 @@ import functools
 import numpy as np
 
 from torchlower.errors import LoweringError, Problem
-from torchlower.ir import DType, Graph, Node, TensorType, Value, ops
+from torchlower.ir import DType, Graph, Node, TensorType, Trait, Value, ops
 from torchlower.ir.builder import emit
 from torchlower.ir.kernels import KERNELS
-from torchlower.ir.primitives import COMPARISONS, POINTWISE
 from torchlower.passes.rewrite import Replacement, copy_node, rewrite, rewrite_regions
-from torchlower.targets.tosa.operators import INT32_MAX, INT32_MIN, MOVEMENT, around, i32, operator
+from torchlower.targets.tosa.operators import INT32_MAX, INT32_MIN, around, i32, operator
 from torchlower.targets.tosa.ranges import Ranges
 
 OVERFLOW = "an int64 value does not fit in the 32 bits that TOSA has"
@@ -34,22 +33,22 @@ def _follow_wide_constants(graph: Graph) -> set[Node]:
     for node in graph.nodes:
         for region in node.regions.values():
             contests |= _follow_wide_constants(region)
-        held = [wide.get(x, set()) for x in node.operands]
-        if node.op in ("gather", "scatter"):  # a wide index is out of range either way
-            held.pop()
-        numbers, combiner = set().union(*held), node.attrs.get("combiner", node.op)
+        carried = [wide.get(x, set()) for x in node.operands]
+        if node.indices:  # a wide index is out of range either way
+            del carried[-len(node.indices) :]
+        numbers, combiner = set().union(*carried), node.attrs.get("combiner", node.op)
         if node.op == "constant" and node.result.dtype is DType.I64:
             numbers = {int(n) for n in (node["value"].min(), node["value"].max()) if not _fits(int(n))}
-        elif not numbers or (node.op in COMPARISONS and not all(held)):
+        elif not numbers or (node.has(Trait.COMPARISON) and not all(carried)):
             continue
-        elif combiner in ("max", "min") and node.op != "arg_reduce":
+        elif combiner in ("max", "min") and not node.has(Trait.POSITIONS):
             losers = {n for n in numbers if (n > 0) == (combiner == "min")}
             if losers and node.op in ("reduce", "scatter"):
                 contests.add(node)
-            elif all(losers & side for side in held):
+            elif all(losers & side for side in carried):
                 losers = set()
             numbers -= losers
-        elif node.op not in MOVEMENT and combiner not in ("select", "gather", "set"):
+        elif not node.has(Trait.MOVEMENT) and combiner not in ("select", "gather", "set"):
             raise LoweringError([Problem(_too_wide(max(numbers, key=abs)), node.location)], "target")
         if numbers:
             wide[node.result] = numbers
@@ -72,14 +71,14 @@ class _Narrowing:
         self._overflowed: dict[Value, Value] = {}
         regions = [graph, *(region for node in graph.walk() for region in node.regions.values())]
         self._escaping = {result for region in regions for result in region.results}
-        self._escaping |= {x for node in graph.walk() if node.op not in POINTWISE for x in node.operands}
+        self._escaping |= {x for node in graph.walk() if not node.has(Trait.POINTWISE) for x in node.operands}
 
     def __call__(self, node: Node, operands: list[Value]) -> Replacement:
         results = self._narrow(node, operands)
         if node in self._contests:
             sentinel = INT32_MAX if node["combiner"] == "min" else INT32_MIN
             ops.check(ops.reduce(ops.ne(results[0], sentinel), "and"), OVERFLOW)
-        if node.op in POINTWISE and (marks := self._marks(node, operands, results[0])):
+        if node.has(Trait.POINTWISE) and (marks := self._marks(node, operands, results[0])):
             self._overflowed[node.result] = functools.reduce(ops.bit_or, marks)
             if node.result in self._escaping:
                 ops.check(~ops.reduce(self._overflowed[node.result], "or"), OVERFLOW)
@@ -99,13 +98,13 @@ class _Narrowing:
             case "convert":
                 dtype = _narrowed(node.result.type).dtype
                 return [operands[0] if operands[0].dtype is dtype else emit("convert", operands[0], dtype=dtype)]
-            case "arg_reduce":
+            case _ if node.has(Trait.POSITIONS):
                 return [_argmax(operands[0], node["axis"])]
             case "custom_call":
                 return list(copy_node(node, operands, types=tuple(map(_narrowed, node["types"]))))
             case "shift_left" | "shift_right" if not self._ranges.within(node.operands[1], 0, 31):
                 return [emit(node.op, operands[0], ops.clamp(operands[1], 0, 31))]
-            case _ if node.op in COMPARISONS and any(n is not None and not _fits(n) for n in known):
+            case _ if node.has(Trait.COMPARISON) and any(n is not None and not _fits(n) for n in known):
                 return [ops.full_like(node.result, KERNELS[node.op](*(n or 0 for n in known)))]
         return list(copy_node(node, operands))
 

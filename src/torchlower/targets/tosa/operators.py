@@ -11,7 +11,6 @@ from torchlower.ir import DType, Node, TensorType, Value, ops
 
 MAX_RANK = 6
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
-MOVEMENT = frozenset({"reshape", "transpose", "broadcast", "slice", "reverse", "concatenate", "pad"})
 
 
 @dataclass(frozen=True)

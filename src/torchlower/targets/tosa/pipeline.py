@@ -2,11 +2,11 @@
 
 from torchlower.ir import Graph, Node, TensorType, Value, ops
 from torchlower.ir.builder import building
+from torchlower.ir.composites import is_composite
 from torchlower.options import TargetOptions
 from torchlower.passes.inline import inline_composites
 from torchlower.passes.layout import channels_last
 from torchlower.passes.quantized import integer_contractions, pack_nibbles
-from torchlower.passes.quantized.affine import is_composite
 from torchlower.passes.rewrite import Replacement, inline, remove_dead_nodes, rewrite
 from torchlower.passes.simplify import simplify
 from torchlower.passes.split_complex import split_complex

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from torchlower.ir import DType, Graph, Node, Value, ops
+from torchlower.ir import DType, Graph, Node, Trait, Value, ops
+from torchlower.ir.composites import is_composite
 from torchlower.ir.kernels import KERNELS
-from torchlower.ir.primitives import POINTWISE
-from torchlower.passes.quantized.affine import as_quantized, is_composite, known, known_scalar
+from torchlower.passes.quantized.affine import as_quantized, known, known_scalar
 from torchlower.passes.rewrite import Replacement, copy_node, rewrite
-from torchlower.targets.tosa.operators import MOVEMENT, i32, is_operator, operator
+from torchlower.targets.tosa.operators import i32, is_operator, operator
 from torchlower.targets.tosa.rescaling import HEADROOM, Sum, Term, centered, contraction, to_bytes
 from torchlower.targets.tosa.windows import pool
 
@@ -58,7 +58,7 @@ def _commuted(node: Node, grid: _Grid, depth: int) -> Value | None:
     """Quantizing keeps the order of numbers, so it can come before anything that only moves or picks them."""
     picks = node.op in ("max", "min") or (node.op in ("window", "reduce") and node["combiner"] in ("max", "min"))
     is_nearest = is_operator(node, "resize") and "NEAREST" in node["attributes"]["mode"].text
-    if not (picks or is_nearest or node.op in MOVEMENT or node.op in ("gather", "select")):
+    if not (picks or is_nearest or node.has(Trait.MOVEMENT) or node.op in ("gather", "select")):
         return None
     operands = []
     for operand in node.operands:
@@ -191,7 +191,7 @@ def _by_table(x: Value, grid: _Grid) -> Value | None:
             return np.full(256, number, y.dtype.numpy)
         if node is None or depth == 0:
             return None
-        if node.op not in POINTWISE:
+        if not node.has(Trait.POINTWISE):
             term = _as_term(y)
             if term is None or term.scale.ndim or term.integers.dtype is not DType.I8:
                 return None

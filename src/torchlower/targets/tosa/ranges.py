@@ -3,8 +3,8 @@
 import itertools
 import math
 
-from torchlower.ir import Graph, Node, Value, ops
-from torchlower.targets.tosa.operators import INT32_MAX, INT32_MIN, MOVEMENT, is_operator
+from torchlower.ir import Graph, Node, Trait, Value, ops
+from torchlower.targets.tosa.operators import INT32_MAX, INT32_MIN, is_operator
 
 Range = tuple[int, int]
 
@@ -41,7 +41,7 @@ class Ranges:
     def _infer(self, node: Node) -> Range | None:
         if node.op == "constant":
             return (int(node["value"].min()), int(node["value"].max())) if node["value"].size else None
-        if node.op == "arg_reduce":
+        if node.has(Trait.POSITIONS):
             return 0, node.operands[0].shape[node["axis"]] - 1
         if is_operator(node, "rescale") and (bound := node["attributes"]["_bound"]):
             return -bound, bound
@@ -54,7 +54,7 @@ class Ranges:
         if any(x.dtype.is_float for x in node.operands):
             return _clamped_range(node.operands[0]) if node.op == "convert" else None
         operands = [self[x] for x in node.operands]
-        if node.op in MOVEMENT or node.op == "convert":
+        if node.has(Trait.MOVEMENT) or node.op == "convert":
             return _hull(operands)
         if node.op == "reduce":
             count = math.prod(node.operands[0].shape[axis] for axis in node["axes"])

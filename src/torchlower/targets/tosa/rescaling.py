@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from torchlower.ir import DType, Node, Value, ops
-from torchlower.passes.quantized.affine import is_composite, known
+from torchlower.ir.composites import is_composite
+from torchlower.passes.quantized.affine import known
 from torchlower.targets.tosa.contractions import as_matrices, convolve, matmul
 from torchlower.targets.tosa.operators import Verbatim, operator, zero_point
 

@@ -1,6 +1,6 @@
 """TOSA moves narrow types about, but computes in i32 and f32. Other operands are widened, and the result cut back."""
 
-from torchlower.ir import DType, Graph, Node, Value, ops
+from torchlower.ir import DType, Graph, Node, Trait, Value, ops
 from torchlower.ir.builder import emit
 from torchlower.ir.primitives import ELEMENTWISE
 from torchlower.passes.rewrite import Replacement, copy_node, rewrite
@@ -23,7 +23,7 @@ def _needs_widening(node: Node, dtype: DType) -> bool:
         return not (clamps or node.op in _BITWISE)
     if node.op == "reduce":
         return not (dtype.is_integer and node["combiner"] in ("max", "min"))
-    if node.op == "arg_reduce":
+    if node.has(Trait.POSITIONS):
         return dtype.is_float
     return (node.op == "concatenate" and dtype is DType.I16) or (node.op == "select" and dtype in _FP8)
 

@@ -49,7 +49,7 @@ def _steps(geometry: Any) -> tuple[Any, Any]:
 
 def pool_gradient_as_scatter(node: Node, operands: list[Value]) -> Replacement:
     """One write for each window. The portable form has a masked image for each tap, which XLA does not vectorize."""
-    if not _is(node, "max_pool_gradient") or node.result.rank != node["attributes"]["count"] + 2:
+    if not _is(node, "max_pool_gradient") or node.result.rank != len(node["attributes"]["extent"]) + 2:
         return None
     batch, channels, *extent = node.result.shape
     grad, indices = (ops.move_axis(operand, 1, -1) for operand in operands)

@@ -4,9 +4,8 @@ import math
 
 from torchlower.frontends.pytorch.rules.registry import aten, pointwise, result_dtype, rule
 from torchlower.ir import DType, Value, ops
+from torchlower.ir.composites import activations
 from torchlower.ir.ops import Operand
-
-_TANH_SCALE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
 @pointwise(aten.relu)
@@ -91,65 +90,45 @@ def mish_backward(grad: Value, x: Value) -> Value:
     return grad * (t + x * ops.logistic(x) * (1 - t * t))
 
 
-def _gelu_gate(x: Value, approximate: str) -> Value:
-    """The gate, from -1 to 1."""
-    if approximate == "tanh":
-        return ops.tanh(_TANH_SCALE * (x + _TANH_CUBIC * x * x * x))
-    return ops.erf(x * math.sqrt(0.5))
-
-
 @pointwise(aten.gelu)
 def gelu(x: Value, *, approximate: str) -> Value:
-    return ops.composite("gelu", lambda x: 0.5 * x * (1 + _gelu_gate(x, approximate)), [x], approximate=approximate)
+    return activations.gelu(x, approximate=approximate)
 
 
 @pointwise(aten.gelu_backward)
 def gelu_backward(grad: Value, x: Value, *, approximate: str) -> Value:
-    gate = _gelu_gate(x, approximate)
-    if approximate == "tanh":
-        slope = (1 - gate * gate) * _TANH_SCALE * (1 + 3 * _TANH_CUBIC * x * x)
-    else:
-        slope = _TANH_SCALE * ops.exp(-0.5 * x * x)
-    return grad * 0.5 * (1 + gate + x * slope)
+    return activations.gelu_backward(grad, x, approximate=approximate)
 
 
 def _softmax_input(x: Value) -> Value:
     return ops.convert(ops.convert(x, result_dtype()), result_dtype().compute)
 
 
-def _softmax(x: Value, axis: int) -> Value:
-    def expansion(x: Value) -> Value:
-        weights = ops.exp(x - ops.reduce_max(x, axis, keepdim=True))
-        return weights / ops.reduce_sum(weights, axis, keepdim=True)
-
-    return ops.composite("softmax", expansion, [x], axis=axis % max(x.rank, 1))
+def _axis(x: Value, dim: int) -> int:
+    return dim % max(x.rank, 1)
 
 
 @rule(aten._softmax, aten.softmax.int, widen=True)
 def softmax(x: Value, dim: int, _: DType | bool | None) -> Value:
-    return _softmax(_softmax_input(x), dim)
+    return activations.softmax(_softmax_input(x), axis=_axis(x, dim))
 
 
 @rule(aten._safe_softmax, widen=True)
 def safe_softmax(x: Value, dim: int, _: DType | None) -> Value:
     x = _softmax_input(x)
-    return ops.where(ops.eq(ops.reduce_max(x, dim, keepdim=True), -math.inf), 0, _softmax(x, dim))
+    return ops.where(ops.eq(ops.reduce_max(x, dim, keepdim=True), -math.inf), 0, softmax(x, dim, None))
 
 
 @rule(aten._log_softmax, aten.log_softmax.int, widen=True)
 def log_softmax(x: Value, dim: int, _: DType | bool | None) -> Value:
-    def expansion(x: Value) -> Value:
-        shifted = x - ops.reduce_max(x, dim, keepdim=True)
-        return shifted - ops.log(ops.reduce_sum(ops.exp(shifted), dim, keepdim=True))
-
-    return ops.composite("log_softmax", expansion, [_softmax_input(x)], axis=dim % max(x.rank, 1))
+    return activations.log_softmax(_softmax_input(x), axis=_axis(x, dim))
 
 
 @rule(aten._softmax_backward_data, widen=True)
 def softmax_backward(grad: Value, y: Value, dim: int, _: DType) -> Value:
-    return y * (grad - ops.reduce_sum(grad * y, dim, keepdim=True))
+    return activations.softmax_backward(grad, y, axis=_axis(y, dim))
 
 
 @rule(aten._log_softmax_backward_data, widen=True)
 def log_softmax_backward(grad: Value, y: Value, dim: int, _: DType) -> Value:
-    return grad - ops.exp(y) * ops.reduce_sum(grad, dim, keepdim=True)
+    return activations.log_softmax_backward(grad, y, axis=_axis(y, dim))

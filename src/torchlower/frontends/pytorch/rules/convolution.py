@@ -1,18 +1,12 @@
 """Convolution over one to three axes, its transpose, and their gradients."""
 
-import functools
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torchlower.frontends.pytorch.rules.registry import aten, result_dtype, result_shape, rule
 from torchlower.ir import Shape, Value, ops
-
-
-def per_axis(values: Any, count: int) -> list[Any]:
-    """PyTorch takes one number, or a list of one, for all spatial axes."""
-    values = list(values) if isinstance(values, Sequence) else [values]
-    return values * count if len(values) == 1 else values
+from torchlower.ir.composites.convolution import conv_kernel_gradient
+from torchlower.ir.composites.pooling import per_axis
 
 
 @dataclass(frozen=True)
@@ -47,19 +41,7 @@ class _Geometry:
         return ops.assume_shape(result, input_shape)
 
     def kernel_gradient(self, grad: Value, x: Value, kernel_shape: Shape) -> Value:
-        expansion = functools.partial(self._kernel_gradient, kernel_shape=kernel_shape)
-        return ops.composite("conv_kernel_gradient", expansion, [grad, x], **vars(self))
-
-    def _kernel_gradient(self, grad: Value, x: Value, kernel_shape: Shape) -> Value:
-        """A convolution in which the batch is summed over, and the gradient is the kernel."""
-        grouped = ops.unflatten(x, 1, (self.groups, kernel_shape[1]))
-        images = ops.flatten(ops.swap_axes(grouped, 0, 2), 1, 2)
-        axes = zip(
-            x.shape[2:], grad.shape[2:], kernel_shape[2:], self.strides, self.padding, self.dilations, strict=True
-        )
-        padding = [(p, (k - 1) * d + (count - 1) * s + 1 - size - p) for size, count, k, s, p, d in axes]
-        result = ops.conv(images, ops.swap_axes(grad, 0, 1), self.dilations, padding, self.strides, groups=self.groups)
-        return ops.assume_shape(ops.swap_axes(result, 0, 1), kernel_shape)
+        return conv_kernel_gradient(grad, x, shape=kernel_shape, **vars(self))
 
 
 def _with_bias(y: Value, bias: Value | None) -> Value:

@@ -9,11 +9,11 @@ from torch._higher_order_ops.flat_apply import flat_apply
 from torch.utils import _pytree as pytree
 
 from torchlower.errors import UnsupportedError
-from torchlower.frontends.pytorch.rules.attention import repeat_heads
 from torchlower.frontends.pytorch.rules.indexing import index
 from torchlower.frontends.pytorch.rules.registry import result_dtype, rule
 from torchlower.ir import DType, Node, Shape, TensorType, Value, ops
 from torchlower.ir.builder import trace_regions
+from torchlower.ir.composites.attention import repeat_heads
 from torchlower.ir.primitives import POINTWISE
 from torchlower.passes.rewrite import Replacement, copy_node, inline
 

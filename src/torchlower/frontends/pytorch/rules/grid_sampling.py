@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchlower.frontends.pytorch.rules.registry import aten, rule
-from torchlower.frontends.pytorch.rules.resize import cubic_kernel
 from torchlower.ir import DType, Size, Value, ops
+from torchlower.ir.composites.resize import cubic_kernel
 
 _BILINEAR, _NEAREST, _BICUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)

@@ -9,6 +9,7 @@ from torchlower.frontends.pytorch.capture.operators import named_arguments
 from torchlower.frontends.pytorch.rules.reductions import variance_and_mean
 from torchlower.frontends.pytorch.rules.registry import aten, result_dtype, result_shape, rule
 from torchlower.ir import Size, Value, ops
+from torchlower.ir.composites import normalization
 
 Optional = Value | None
 
@@ -82,11 +83,6 @@ def batch_norm_training(
     return [y, batch_mean, inverse_deviation, new_mean, new_variance]
 
 
-def _through_statistics(grad: Value, normalized: Value, axes: Sequence[int]) -> Value:
-    """The gradient of `(x - mean) / deviation`, times the deviation."""
-    return grad - ops.mean(grad, axes, keepdim=True) - normalized * ops.mean(grad * normalized, axes, keepdim=True)
-
-
 @rule(aten.native_batch_norm_backward, widen=True)
 def batch_norm_backward(
     grad: Value,
@@ -103,32 +99,24 @@ def batch_norm_backward(
     if not training:
         mean, inverse_deviation = running_mean, ops.rsqrt(running_variance + eps)
     axes, normalized = _other_axes(x), _scale_and_shift(x, None, None, mean, inverse_deviation)
-    inner = _through_statistics(grad, normalized, axes) if training else grad
+    inner = normalization.through_statistics(grad, normalized, axes) if training else grad
     scale = _per_channel(_affine(inverse_deviation, weight, None), x)
     return [inner * scale, ops.reduce_sum(grad * normalized, axes), ops.reduce_sum(grad, axes)]
 
 
-def _last_axes(x: Value, shape: Sequence[Size]) -> list[int]:
-    return list(range(x.rank - len(shape), x.rank))
-
-
-def _standardize(x: Value, axes: list[int], eps: float) -> tuple[Value, Value, Value]:
-    variance, mean = variance_and_mean(x, axes, 0, True)
-    inverse_deviation = ops.rsqrt(variance + eps)
-    return (x - mean) * inverse_deviation, mean, inverse_deviation
-
-
-@rule(aten.layer_norm, widen=True)
-def layer_norm(x: Value, shape: list[Size], weight: Optional, bias: Optional, eps: float, *_: Any) -> Value:
-    axes = _last_axes(x, shape)
-    normalized = ops.composite("layer_norm", lambda x: _standardize(x, axes, eps)[0], [x], axes=tuple(axes), eps=eps)
-    return _affine(normalized, weight, bias)
+def _last_axes(x: Value, shape: Sequence[Size]) -> tuple[int, ...]:
+    return tuple(range(x.rank - len(shape), x.rank))
 
 
 @rule(aten.native_layer_norm, widen=True)
 def native_layer_norm(x: Value, shape: list[Size], weight: Optional, bias: Optional, eps: float) -> list[Value]:
-    normalized, *statistics = _standardize(x, _last_axes(x, shape), eps)
+    normalized, *statistics = normalization.layer_norm(x, axes=_last_axes(x, shape), eps=eps)
     return [_affine(normalized, weight, bias), *statistics]
+
+
+@rule(aten.layer_norm, widen=True)
+def layer_norm(x: Value, shape: list[Size], weight: Optional, bias: Optional, eps: float, *_: Any) -> Value:
+    return native_layer_norm(x, shape, weight, bias, eps)[0]
 
 
 @rule(aten.native_layer_norm_backward, widen=True)
@@ -136,33 +124,33 @@ def layer_norm_backward(
     grad: Value, x: Value, shape: list[Size], mean: Value, inverse_deviation: Value, weight: Optional, *_: Any
 ) -> list[Value]:
     normalized, leading = (x - mean) * inverse_deviation, range(x.rank - len(shape))
-    inner = _through_statistics(_affine(grad, weight, None), normalized, _last_axes(x, shape))
-    return [inner * inverse_deviation, ops.reduce_sum(grad * normalized, leading), ops.reduce_sum(grad, leading)]
+    weighted, axes = _affine(grad, weight, None), _last_axes(x, shape)
+    inner = normalization.layer_norm_backward(weighted, normalized, inverse_deviation, axes=axes)
+    return [inner, ops.reduce_sum(grad * normalized, leading), ops.reduce_sum(grad, leading)]
 
 
 @rule(aten._fused_rms_norm, widen=True)
 def fused_rms_norm(x: Value, shape: list[Size], weight: Optional, eps: float | None) -> tuple[Value, Value]:
-    squares = ops.mean(x * x, _last_axes(x, shape), keepdim=True)
-    inverse_root = ops.rsqrt(squares + (float(result_dtype().compute.finfo.eps) if eps is None else eps))
-    return _affine(x * inverse_root, weight, None), inverse_root
+    eps = float(result_dtype().compute.finfo.eps) if eps is None else eps
+    normalized, inverse_root = normalization.rms_norm(x, axes=_last_axes(x, shape), eps=eps)
+    return _affine(normalized, weight, None), inverse_root
 
 
 @rule(aten.rms_norm, widen=True)
 def rms_norm(x: Value, shape: list[Size], weight: Optional, eps: float | None) -> Value:
-    axes = tuple(_last_axes(x, shape))
-    normalized = ops.composite("rms_norm", lambda x: fused_rms_norm(x, shape, None, eps)[0], [x], axes=axes, eps=eps)
-    return _affine(normalized, weight, None)
+    return fused_rms_norm(x, shape, weight, eps)[0]
 
 
-def _in_groups(x: Value, groups: int) -> tuple[Value, list[int]]:
-    return ops.unflatten(x, 1, (groups, x.shape[1] // groups)), list(range(2, x.rank + 1))
+def _in_groups(x: Value, groups: int) -> tuple[Value, tuple[int, ...]]:
+    return ops.unflatten(x, 1, (groups, x.shape[1] // groups)), tuple(range(2, x.rank + 1))
 
 
 @rule(aten.native_group_norm, widen=True)
 def group_norm(
     x: Value, weight: Optional, bias: Optional, batch: Size, _: Size, __: Size, groups: int, eps: float
 ) -> list[Value]:
-    normalized, *statistics = _standardize(*_in_groups(x, groups), eps)
+    grouped, axes = _in_groups(x, groups)
+    normalized, *statistics = normalization.layer_norm(grouped, axes=axes, eps=eps)
     y = _affine(ops.reshape(normalized, x.shape), _per_channel(weight, x), _per_channel(bias, x))
     return [y, *(ops.reshape(statistic, (batch, groups)) for statistic in statistics)]
 
@@ -172,9 +160,9 @@ def group_norm_backward(
     grad: Value, x: Value, mean: Value, inverse_deviation: Value, weight: Optional, *options: Any
 ) -> list[Value]:
     grouped, axes = _in_groups(x, mean.shape[1])
-    mean, inverse_deviation = (ops.broadcast_in(part, grouped.shape, [0, 1]) for part in (mean, inverse_deviation))
+    mean, inverse_deviation = (ops.reshape(part, (*part.shape, *[1] * len(axes))) for part in (mean, inverse_deviation))
     normalized = (grouped - mean) * inverse_deviation
     weighted = ops.reshape(_affine(grad, _per_channel(weight, x), None), grouped.shape)
-    inner = ops.reshape(_through_statistics(weighted, normalized, axes) * inverse_deviation, x.shape)
+    inner = ops.reshape(normalization.layer_norm_backward(weighted, normalized, inverse_deviation, axes=axes), x.shape)
     others = _other_axes(x)
     return [inner, ops.reduce_sum(grad * ops.reshape(normalized, x.shape), others), ops.reduce_sum(grad, others)]

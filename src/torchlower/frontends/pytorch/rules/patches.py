@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from torchlower.frontends.pytorch.rules.convolution import per_axis
 from torchlower.frontends.pytorch.rules.registry import aten, result_shape, rule
 from torchlower.ir import Size, Value, ops
+from torchlower.ir.composites.pooling import per_axis
 from torchlower.ir.primitives import window_count
 
 

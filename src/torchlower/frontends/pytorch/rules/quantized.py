@@ -7,6 +7,7 @@ import torch.ao.quantization.fx._decomposed  # defines the operators
 from torchlower.errors import UnsupportedError
 from torchlower.frontends.pytorch.rules.registry import aten, result_dtype, rule
 from torchlower.ir import DType, Value, ops
+from torchlower.ir.composites import quantization
 from torchlower.ir.ops import Operand
 from torchlower.passes.quantized import affine
 
@@ -29,19 +30,19 @@ def _quantize(
     inverse = _parameter(1 / (ops.convert(scale, DType.F32) if isinstance(scale, Value) else scale), DType.F32, axis)
     if isinstance(low, int) and isinstance(high, int) and dtype.is_integer and not _is_fractional(zero_point):
         offset = _parameter(zero_point, DType.I32, axis)
-        return affine.quantize(x, inverse, offset, axis=axis, low=low, high=high, dtype=dtype)
+        return quantization.quantize(x, inverse, offset, axis=axis, low=low, high=high, dtype=dtype)
     offset = _parameter(zero_point, DType.F32, axis)
-    steps = ops.round_even(x * affine.along(inverse, x, axis)) + affine.along(offset, x, axis)
+    steps = ops.round_even(x * quantization.along(inverse, x, axis)) + quantization.along(offset, x, axis)
     return ops.convert(ops.clamp(steps, _parameter(low, DType.F32, None), _parameter(high, DType.F32, None)), dtype)
 
 
 def _dequantize(q: Value, scale: Operand, zero_point: Operand | None, axis: int | None) -> Value:
     factor = _parameter(scale, DType.F32, axis)
     if q.dtype.is_integer and not _is_fractional(zero_point):
-        x = affine.dequantize(q, factor, _parameter(zero_point, DType.I32, axis), axis=axis)
+        x = quantization.dequantize(q, factor, _parameter(zero_point, DType.I32, axis), axis=axis)
     else:
         offset = _parameter(zero_point, DType.F32, axis)
-        x = (ops.convert(q, DType.F32) - affine.along(offset, q, axis)) * affine.along(factor, q, axis)
+        x = (ops.convert(q, DType.F32) - quantization.along(offset, q, axis)) * quantization.along(factor, q, axis)
     return ops.convert(x, result_dtype())
 
 

@@ -11,22 +11,8 @@ from typing import Any
 
 from torchlower.frontends.pytorch.rules.registry import aten, current_call, prims, result_dtype, result_shape, rule
 from torchlower.ir import DType, Shape, Value, ops, sizes
+from torchlower.ir.composites.random import random_bits, threefry
 from torchlower.ir.ops import Operand
-
-_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
-_KEY_PARITY = 0x1BD11BDA
-
-
-def threefry(key: tuple[Value, Value], a: Value, b: Value) -> tuple[Value, Value]:
-    keys = (*key, key[0] ^ key[1] ^ _KEY_PARITY)
-    a, b = a + keys[0], b + keys[1]
-    for block in range(5):
-        for rotation in _ROTATIONS[block % 2]:
-            a = a + b
-            b = ((b << rotation) | (b >> (32 - rotation))) ^ a
-        a, b = a + keys[(block + 1) % 3], b + keys[(block + 2) % 3] + (block + 1)
-    return a, b
-
 
 _passes: ContextVar[tuple[Value, ...]] = ContextVar("passes", default=())
 
@@ -53,13 +39,7 @@ def random_words(shape: Shape) -> tuple[Value, Value]:
     key, draw = current_call().random_key()
     for passes in _passes.get():
         key = _key_of_pass(key, passes)
-    count = sizes.product(shape)
-
-    def expansion(key: Value) -> tuple[Value, Value]:
-        words = ops.bitcast(key, DType.U32)
-        return threefry((words[0], words[1]), ops.arange(count, DType.U32), ops.full((count,), draw, DType.U32))
-
-    a, b = ops.composite("random_bits", expansion, [key], draw=draw)
+    a, b = random_bits(key, count=sizes.product(shape), draw=draw)
     return ops.reshape(a, shape), ops.reshape(b, shape)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from torchlower.frontends.pytorch.rules.registry import aten, prims, result_dtype, rule
 from torchlower.ir import DType, Size, Value, ops, sizes
+from torchlower.ir.composites.sorting import top_k
 
 Dims = int | list[int] | None
 
@@ -134,8 +135,4 @@ def topk(x: Value, k: Size, dim: int, largest: bool, _: bool) -> list[Value]:
     if x.rank == 0:
         return ops.sort_with_positions(x)
     ops.require(k, "<=", x.shape[dim], "k must not exceed the size of the axis")
-
-    def expansion(x: Value) -> list[Value]:
-        return [ops.narrow(part, dim, 0, k) for part in ops.sort_with_positions(x, dim, largest)]
-
-    return ops.composite("top_k", expansion, [x], k=sizes.normalize(k), axis=dim % x.rank, largest=largest)
+    return top_k(x, k=sizes.normalize(k), axis=dim % x.rank, largest=largest)

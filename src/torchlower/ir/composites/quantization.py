@@ -1,0 +1,26 @@
+"""Affine quantization, in which an integer `q` stands for `(q - zero_point) * scale`.
+
+The parameters are operands: f32 scales and i32 zero points, of rank 0, or of rank 1 along the attribute `axis`.
+"""
+
+from torchlower.ir import DType, Value, ops
+from torchlower.ir.composites.definition import composite
+
+
+def along(parameter: Value, x: Value, axis: int | None) -> Value:
+    return ops.broadcast_in(parameter, x.shape, [axis] if parameter.rank and axis is not None else [])
+
+
+@composite
+def quantize(
+    x: Value, inverse_scale: Value, zero_point: Value, *, axis: int | None, low: int, high: int, dtype: DType
+) -> Value:
+    offset = along(zero_point, x, axis)
+    top = min(high, 2**31 - 128)  # the largest f32 that an i32 holds
+    bounded = ops.clamp(x * along(inverse_scale, x, axis), float(low) - offset, float(top) - offset)
+    return ops.convert(ops.convert(ops.round_even(bounded), DType.I32) + offset, dtype)
+
+
+@composite
+def dequantize(q: Value, scale: Value, zero_point: Value, *, axis: int | None) -> Value:
+    return (ops.convert(q, DType.F32) - along(zero_point, q, axis)) * along(scale, q, axis)
