@@ -29,17 +29,19 @@ test: lint
 test-slow: install
 	$(BIN)/pytest -q -m slow
 
-SWEEP := $(BIN)/python -m sweep --jobs $(JOBS) --timeout 900 --quiet
-OTHER_TYPES := bool,uint8,int8,int32,int64,float16,bfloat16,float64,complex64
+RESULTS := build/conformance.jsonl
+CONFORM := $(BIN)/torchlower conform --portable --jobs $(JOBS) --timeout 900 --quiet --results $(RESULTS)
+OTHER_TYPES := $(addprefix --dtype ,bool uint8 int8 int32 int64 float16 bfloat16 float64 complex64)
 
 # Only the last line can fail: it reads all the results, so the page is written even if one of them is wrong.
 coverage: install
-	rm -f build/sweep.jsonl
-	-$(SWEEP) --backends all
-	-$(SWEEP) --backends xla,iree --modes gradient,dynamic
-	-$(SWEEP) --dtypes $(OTHER_TYPES) --samples 2
-	-$(SWEEP) --dtypes $(OTHER_TYPES) --backends xla,iree,tosa --every 20
-	$(SWEEP) --resume --write-docs
+	rm -f $(RESULTS)
+	-$(CONFORM) -e interpreter -m forward --samples 0
+	-$(CONFORM) -e xla -e iree -e tosa -m forward
+	-$(CONFORM) -e xla -e iree -m gradient -m dynamic
+	-$(CONFORM) -e interpreter -m forward $(OTHER_TYPES)
+	-$(CONFORM) -e xla -e iree -e tosa -m forward $(OTHER_TYPES) --every 20
+	$(BIN)/python -m scripts.coverage_page $(RESULTS)
 
 bench: install
 	$(BIN)/python -m benchmarks

@@ -10,7 +10,7 @@ import torchlower
 from benchmarks import workloads
 from benchmarks.lowering import lower_apart
 from benchmarks.timing import check_agreement, print_heading, print_row, race
-from torchlower.engines import get_engine
+from torchlower.engines.engine import Code, get_engine
 
 
 @torch.no_grad()
@@ -22,14 +22,13 @@ def run(names):
         model, args = workloads.load(name), workloads.inputs(name, sizes)
         module = torchlower.lower(model, args, target="linalg")
         types = [[slot.type for slot in slots] for slots in (module.signature.arguments, module.signature.results)]
-        load = functools.partial(get_engine("iree").load, entry="main", arguments=types[0], results=types[1])
-        sides = {"ours": load(str(module))}
+        sides = {"ours": get_engine("iree").executable(Code(*types, str(module)))}
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "theirs.mlir")
             seconds, failure = lower_apart("torch-mlir", "linalg-on-tensors", name, path)
             try:
                 if seconds is not None:
-                    sides["theirs"] = load(path.read_text())
+                    sides["theirs"] = get_engine("iree").executable(Code(*types, path.read_text()))
             except torchlower.LoweringError:
                 failure = "IREE cannot compile its text"
         for side in sides.values():

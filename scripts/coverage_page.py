@@ -1,15 +1,15 @@
 """Writes the page on operator coverage from a sweep's results."""
 
 import re
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
 
-from torchlower.diagnostics.conformance.backends import BACKENDS
 from torchlower.diagnostics.conformance.modes import MODES
-from torchlower.diagnostics.conformance.results import CRASH, PASS, REFUSED, SKIPPED, WRONG, Column, Result
+from torchlower.diagnostics.conformance.results import CRASH, PASS, REFUSED, SKIPPED, WRONG, Column, Result, Store
 
 _BACKEND_TITLES = {
     "interpreter": "Interpreter",
@@ -17,16 +17,18 @@ _BACKEND_TITLES = {
     "iree": "Linalg on IREE",
     "tosa": "TOSA on the reference model",
 }
+BACKENDS = tuple(_BACKEND_TITLES)
 _METHOD = """\
 ## Method
 
-`make coverage` runs the sweep and writes this page. `python -m sweep --help` shows how to run a part of it, as in
-`python -m sweep --backends interpreter,xla --modes forward,gradient 'linalg.*'`.
+`make coverage` runs `torchlower conform` and writes this page. [Writing a back end](writing-a-back-end.md#testing-it)
+shows how to run a part of it.
 
-- An entry counts if it takes the element type on a CPU, its inputs determine its values, and PyTorch can trace it.
+- An entry counts if it takes the element type on a CPU, its inputs determine its values, and `torch.export` itself can
+  trace it. One that only our way of capturing fails on counts as refused.
   Random operators are lowered and run too, but only their shapes and types are compared, so they do not count.
 - The samples of an entry are put in a seeded order. An engine runs the first two that PyTorch can trace. The
-  interpreter runs all of them unless `--samples` limits it; the table says how many were run.
+  interpreter runs all of them; the table says how many were run.
 - An entry passes if every sample agrees with eager. Integers and booleans must be equal, and NaN and infinities must
   be in the same places. A float may differ by 1e-3 of its own size, or of a tenth of its tensor's median size (at
   least 0.01) if that is more. The bound is 1e-7 for `float64`, 1e-2 for `float16` and 5e-2 for `bfloat16`.
@@ -141,3 +143,9 @@ def write_docs(results: Sequence[Result], path: Path) -> None:
         f"## Entries that do not count\n\nThese are left out of the `float32` figures.\n\n{_not_counted(results)}",
     ]
     path.write_text("\n".join(sections), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    found = [result for result in Store(Path(sys.argv[1])).results.values() if result.column.mode in MODES]
+    write_docs(found, Path(__file__).parents[1] / "docs" / "operators.md")
+    sys.exit(any(result.status == WRONG for result in found))

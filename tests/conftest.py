@@ -9,6 +9,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ.setdefault("TORCHLOWER_REPORTS", "0")  # many tests expect a refusal
+os.environ.setdefault("TORCHLOWER_VERIFY", "1")  # the verifier runs after each pass
 os.environ.setdefault("TORCHLOWER_CACHE_BYTES", "0")  # so that every run compiles, and leaves nothing behind
 
 

@@ -1,20 +1,20 @@
 """Running a module's own text on an engine, and comparing with eager."""
 
 import copy
-import importlib.util
-from pathlib import Path
 
 import torch
 
 import torchlower
 from torchlower import trees
-from torchlower.driver.pipeline import capture, to_function
-from torchlower.engines import TARGET_OF_ENGINE, get_engine
+from torchlower.driver.frontend import capture, to_function
+from torchlower.engines.engine import Code, default_engine, get_engine
 from torchlower.ir import TensorType
 from torchlower.ir.interpreter import interpret
 from torchlower.tensors import ir_dtype
 
-ENGINE_OF_TARGET = {target: engine for engine, target in TARGET_OF_ENGINE.items()} | {"torch": "iree"}
+
+def load_text(engine, text, entry, arguments, results, weights=(), **others):
+    return engine.executable(Code(arguments, results, text, entry=entry, weights=weights, **others))
 
 
 def tensors_in(value):
@@ -23,8 +23,12 @@ def tensors_in(value):
     return leaves
 
 
-def assert_matches(actual, expected, tolerance=1e-4):
-    """Each tensor agrees to `tolerance` of its own scale, and exactly if it is not floating-point."""
+def assert_matches(actual, expected, tolerance=1e-4, *, cancels=None):
+    """Each element agrees to `tolerance` of its own size, and exactly if it is not floating-point.
+
+    A sum that has cancelled keeps the rounding of its terms, so no element is held to less than a tenth of the median
+    size. `cancels` gives the reason why a test must use the largest size for that instead.
+    """
     actual, expected = tensors_in(actual), tensors_in(expected)
     assert len(actual) == len(expected)
     for ours, theirs in zip(actual, expected, strict=True):
@@ -32,23 +36,25 @@ def assert_matches(actual, expected, tolerance=1e-4):
         if not (theirs.is_floating_point() or theirs.is_complex()):
             torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
             continue
-        finite = theirs[theirs.isfinite()].abs()
-        scale = float(finite.max()) if finite.numel() else 0.0
-        torch.testing.assert_close(ours.detach(), theirs, rtol=0, atol=tolerance * max(scale, 1e-3), equal_nan=True)
+        sizes = theirs[theirs.isfinite() & (theirs != 0)].abs().double()
+        floor = 0.0 if not sizes.numel() else float(sizes.max()) if cancels else 0.1 * float(sizes.median())
+        torch.testing.assert_close(
+            ours.detach(), theirs, rtol=tolerance, atol=tolerance * max(floor, 1e-3), equal_nan=True
+        )
 
 
 def text_runner(module, entry=None):
     """A function from flat tensors to flat tensors that runs exactly `str(module)`, with no check of ours before it."""
     entry = entry or next(iter(module.signatures))
-    engine, text, loaded = get_engine(ENGINE_OF_TARGET[module.target]), str(module), {}
+    engine, text, loaded = get_engine(default_engine(target=module.target)), str(module), {}
     results = [slot.type for slot in module.signatures[entry].results]
 
     def run(*tensors):
         tensors = [torch.as_tensor(tensor).detach().contiguous() for tensor in tensors]
         types = tuple(TensorType(tensor.shape, ir_dtype(tensor.dtype)) for tensor in tensors)
-        key = types if engine.static_only else None
+        key = None if engine.dynamic_shapes else types
         if key not in loaded:
-            loaded[key] = engine.load(text, entry, types, results)
+            loaded[key] = load_text(engine, text, entry, types, results)
         return loaded[key](tensors)
 
     return run
@@ -96,14 +102,3 @@ def assert_gradients_match(model, inputs, engine):
             assert a is None or not a.any()
         else:
             torch.testing.assert_close(a, b, rtol=0, atol=1e-3 * float(b.abs().max()) + 1e-6 * largest)
-
-
-def user_programs():
-    """The cases that the workspace beside the checkout provides, or none where it is absent."""
-    path = Path(__file__).parents[2] / "shared" / "user_programs.py"
-    if not path.exists():
-        return {}
-    spec = importlib.util.spec_from_file_location("user_programs", path)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module.CASES

@@ -6,6 +6,7 @@ import math
 import torch
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, SampleInput, UnaryUfuncInfo
 
+from torchlower.diagnostics.conformance.backends import Backend
 from torchlower.diagnostics.conformance.cases import Case, entries, seeded_cases
 from torchlower.diagnostics.conformance.comparison import DEFAULT_TOLERANCE, TOLERANCES, difference
 from torchlower.diagnostics.conformance.modes import Forward
@@ -48,7 +49,7 @@ def special_cases(name, dtype=torch.float32, count=4):
 
 def differences(cases, backend="interpreter", *, signed_zeros=False):
     batch, found = Forward(cases), []
-    for case, ours, theirs in zip(cases, batch.actual(backend), batch.expected(), strict=True):
+    for case, ours, theirs in zip(cases, batch.actual(Backend(backend, portable=True)), batch.expected(), strict=True):
         tolerance = TOLERANCES.get(theirs[0].dtype, DEFAULT_TOLERANCE)
         if signed_zeros:
             signs = [(a.signbit() & (b == 0), b.signbit() & (b == 0)) for a, b in zip(ours, theirs, strict=True)]

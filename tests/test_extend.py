@@ -49,7 +49,7 @@ class Accumulating(nn.Module):
 def test_an_unknown_operator_is_refused_by_name():
     soft_cap = new_soft_cap()
     for model in (Accumulating(new_accumulate()), lambda x: soft_cap(x)):
-        with pytest.raises(torchlower.LoweringError, match=r"(?s)extending\.\w+.*test_extending.py:\d+"):
+        with pytest.raises(torchlower.LoweringError, match=r"(?s)extending\.\w+.*test_extend.py:\d+"):
             torchlower.lower(model, torch.randn(3))
 
 

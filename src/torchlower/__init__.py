@@ -1,13 +1,13 @@
-"""torchlower compiles PyTorch programs to MLIR, and runs them on XLA and IREE."""
+"""torchlower compiles PyTorch programs to MLIR, and runs them."""
 
 from torchlower import extend
 from torchlower.api import compile, lower
 from torchlower.diagnostics.check import CheckReport, check
-from torchlower.driver.module import Module
+from torchlower.diagnostics.reports import reporter as _reporter  # noqa: F401  (it registers itself)
+from torchlower.driver.module import Module, load
 from torchlower.errors import ArgumentError, LoadError, LoweringError
 from torchlower.frontends.pytorch.capture.quantized import integer_core
 from torchlower.serialization.checkpoints import load_checkpoint, save_checkpoint
-from torchlower.serialization.loading import load
 from torchlower.sharding import Sharding
 from torchlower.signature import Signature
 from torchlower.training.step import train_step

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torchlower.driver.module import Module
 from torchlower.driver.torch_mlir_pipelines import PASS_OF_TARGET, Pass, parse_pipeline, run_passes
 from torchlower.errors import LoweringError
-from torchlower.options import canonical_target
+from torchlower.targets.target import get_target
 
 __all__ = [
     "BackendLoweringOptions",
@@ -37,8 +37,8 @@ class OutputType(enum.Enum):
     @staticmethod
     def get(spec: "str | OutputType") -> "OutputType":
         try:
-            return OutputType(canonical_target(spec))
-        except LoweringError:
+            return OutputType(get_target(spec).name)
+        except (LoweringError, ValueError):
             raise ValueError(f"output_type must be one of {', '.join(OutputType.__members__)}, not {spec!r}") from None
 
 

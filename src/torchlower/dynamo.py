@@ -8,24 +8,26 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from torchlower import trees
-from torchlower.driver.request import Request
-from torchlower.engines import get_engine
-from torchlower.errors import ArgumentError, LoweringError
+from torchlower.driver.options import options_to_run, whole_operators
+from torchlower.driver.programs import make_callable
+from torchlower.errors import LoweringError, SizeError
 from torchlower.frontends.pytorch.capture.gpu import without_gpu_kernels
 from torchlower.frontends.pytorch.capture.graphs import outputs, placeholders
 from torchlower.frontends.pytorch.capture.importers import import_graph
 from torchlower.frontends.pytorch.capture.program import Program
+from torchlower.frontends.pytorch.capture.whole import keeping_whole
 from torchlower.ir import Size, sizes
-from torchlower.options import TargetOptions
+from torchlower.options import CompileOptions
 from torchlower.runtime.arguments import as_tensor, bind_sizes
-from torchlower.runtime.compiled import CACHED_SIZES
+from torchlower.runtime.specializations import Specializations
 
-_OPTIONS = ("engine", "engine_options", "decompositions", "narrow_f64", "winograd")
+_OPTIONS = ("engine", "engine_options", "decompositions", "narrow_f64", "winograd", "fallback", "check_indices")
+_RECOMPILED = "a graph that lowers only at static sizes has been compiled {count} times; pad the inputs to a few shapes"
 
 
 def backend(
@@ -39,19 +41,21 @@ def backend(
     options = dict(options or {})
     if unknown := options.keys() - set(_OPTIONS):
         raise LoweringError(f"unknown options {sorted(unknown)}; the options are {', '.join(_OPTIONS)}", "options")
-    get_engine(options.get("engine", "xla"), options.get("engine_options"))
+    chosen = options_to_run(options.pop("engine", None), examples=examples, **{"check_indices": True, **options})
+    named = whole_operators(chosen)
     compiler = aot_autograd(
-        inference_compiler=functools.partial(_compile_graph, options, True),
+        inference_compiler=functools.partial(_compile_graph, chosen, True),
         # Coarser rounding would flip more activations that are near zero, and each flip changes gradients visibly.
-        fw_compiler=functools.partial(_compile_graph, {**options, "winograd": False}, True),
-        bw_compiler=functools.partial(_compile_graph, options, False),
-        partition_fn=min_cut_rematerialization_partition,
+        fw_compiler=functools.partial(_compile_graph, dataclasses.replace(chosen, winograd=False), True),
+        bw_compiler=functools.partial(_compile_graph, chosen, False),
+        # The minimum cut would move operators of the backward pass into a forward graph whose engine may lack them.
+        partition_fn=default_partition if named else min_cut_rematerialization_partition,
     )
-    with without_gpu_kernels(examples):
+    with without_gpu_kernels(examples), keeping_whole(named):
         return compiler(module, examples)
 
 
-def _compile_graph(options: Mapping[str, Any], is_forward: bool, module: fx.GraphModule, _: Sequence[Any]) -> Any:
+def _compile_graph(options: CompileOptions, is_forward: bool, module: fx.GraphModule, _: Sequence[Any]) -> Any:
     context = TracingContext.try_get()
     visible = context.fw_metadata.num_forward if is_forward and context and context.fw_metadata else 0
     with unset_fake_temporarily():
@@ -64,7 +68,7 @@ class _AtAnySize:
     def __init__(self, module: fx.GraphModule, compile: Callable[[Program], "_CompiledGraph"]) -> None:
         self._boxed_call = True  # on the instance, where the wrappers around a backward graph look for it
         self._module, self._compile = module, compile
-        self._by_size: dict[Any, _CompiledGraph] = {}
+        self._by_size: Specializations[_CompiledGraph] = Specializations(_RECOMPILED)
         self._general: _CompiledGraph | None = None
         program = import_graph(module, guarded=True)
         self._is_dynamic = bool(program.signature.symbols)
@@ -80,22 +84,21 @@ class _AtAnySize:
         if self._general is not None:
             try:
                 return self._general(arguments)
-            except ArgumentError:
+            except SizeError:
                 if not self._is_dynamic:
                     raise
         key = tuple(argument.shape if isinstance(argument, torch.Tensor) else argument for argument in arguments)
-        graph = self._by_size.pop(key, None)
-        if graph is None:
-            examples = [argument.detach() if isinstance(argument, torch.Tensor) else argument for argument in arguments]
-            graph = self._compile(import_graph(self._module, guarded=True, examples=examples))
-        self._by_size = dict([*self._by_size.items(), (key, graph)][-CACHED_SIZES:])
+        examples = [argument.detach() if isinstance(argument, torch.Tensor) else argument for argument in arguments]
+        graph = self._by_size.get(
+            key, lambda: self._compile(import_graph(self._module, guarded=True, examples=examples))
+        )
         return graph(arguments)
 
 
 class _CompiledGraph:
     """One of AOTAutograd's graphs. It hands back the inputs that are also outputs, and keeps the traced strides."""
 
-    def __init__(self, program: Program, options: Mapping[str, Any], visible: int) -> None:
+    def __init__(self, program: Program, options: CompileOptions, visible: int) -> None:
         signature, inputs = program.signature, placeholders(program.graph)
         written = sum(slot.kind != "output" for slot in signature.results)
         results = outputs(program.graph)
@@ -112,11 +115,7 @@ class _CompiledGraph:
         program.graph.output_node().args = (tuple(results[i] for i in computed),)
         signature = dataclasses.replace(signature, results=tuple(signature.results[i] for i in computed))
         program = dataclasses.replace(program, signature=signature)
-        narrowing, table = TargetOptions(narrow_f64=options.get("narrow_f64", False)), options.get("decompositions")
-        request = Request.to_run(options.get("engine"), None, (), table, narrowing, options.get("engine_options"))
-        request = dataclasses.replace(request, winograd=options.get("winograd", True))
-        with request.reporting(program):
-            self._function = request.compile(program)
+        self._function = make_callable(program, options)
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         inputs = [argument for argument, taken in zip(arguments, self._takes, strict=True) if taken]
@@ -137,10 +136,10 @@ def _unusual_layout(program: Program, node: Any) -> list[Size] | None:
     example = node.meta["val"] if isinstance(node, fx.Node) else None
     if not isinstance(example, torch.Tensor):
         return None
-    held = [*example.shape, example.storage_offset(), *example.stride()]
-    if not all(isinstance(size, int) or program.sizes.knows(size.node.expr) for size in held):
+    numbers = [*example.shape, example.storage_offset(), *example.stride()]
+    if not all(isinstance(size, int) or program.sizes.knows(size.node.expr) for size in numbers):
         return None
-    converted = [program.sizes.size(size) for size in held]
+    converted = [program.sizes.size(size) for size in numbers]
     shape, layout = converted[: example.ndim], converted[example.ndim :]
     return None if layout == [0, *(sizes.product(shape[axis + 1 :]) for axis in range(len(shape)))] else layout
 

@@ -76,6 +76,10 @@ class ArgumentError(TypeError, ValueError):
     """A compiled function was called with arguments that its signature does not admit."""
 
 
+class SizeError(ArgumentError):
+    """The sizes of a call's arguments are not among those that the function was lowered for."""
+
+
 class LoadError(ValueError):
     """A saved module, a checkpoint or a file of tensors cannot be used."""
 

@@ -7,16 +7,18 @@ from typing import Any
 import torch
 
 from torchlower.compiler_utils import OutputType, show_stage
+from torchlower.driver.decomposition import for_raw, with_table
+from torchlower.driver.frontend import capture
 from torchlower.driver.limits import check_model
 from torchlower.driver.module import Module
-from torchlower.driver.pipeline import Decompositions, capture
-from torchlower.driver.request import Request
+from torchlower.driver.options import options_to_lower
+from torchlower.driver.programs import make_module
 from torchlower.driver.torch_mlir_pipelines import PASS_OF_TARGET, print_after
 from torchlower.errors import LoweringError
 from torchlower.extras.fx_decomp_util import get_decomposition_table
 from torchlower.frontends.pytorch.capture.importers import import_graph
 from torchlower.frontends.pytorch.capture.program import Program
-from torchlower.options import TargetOptions
+from torchlower.options import CompileOptions, Decompositions
 
 __all__ = ["OutputType", "export_and_import", "get_decomposition_table", "stateless_fx_import"]
 
@@ -42,9 +44,13 @@ def export_and_import(
 ) -> Module:
     """Lowers a module, a function or an exported program. `args` and `kwargs` are its example inputs."""
     _refuse_importer(fx_importer, hooks)
-    options = TargetOptions(infinities=allow_non_finites, shape_expressions=import_symbolic_shape_expressions)
-    request = Request.to_lower(OutputType.get(output_type), backend_legal_ops or (), None, options)
-    request = request.with_table(decomposition_table)
+    options = options_to_lower(
+        OutputType.get(output_type),
+        keep=backend_legal_ops,
+        infinities=allow_non_finites,
+        shape_expressions=import_symbolic_shape_expressions,
+    )
+    options = with_table(options, decomposition_table)
     check_model(f)
     program = capture(
         f, args, kwargs, dynamic_shapes, state="arguments" if experimental_support_mutation else "frozen", strict=strict
@@ -57,8 +63,8 @@ def export_and_import(
             stacklevel=2,
         )
     if enable_graph_printing:
-        print(request.raw(program).graph.python_code("self", verbose=True).src.strip())
-    return _lower(request, func_name, program, verbose, enable_ir_printing)
+        print(for_raw(program, options).graph.python_code("self", verbose=True).src.strip())
+    return _lower(options, func_name, program, verbose, enable_ir_printing)
 
 
 def stateless_fx_import(
@@ -75,11 +81,12 @@ def stateless_fx_import(
 ) -> Module:
     """Lowers a graph such as `torch.compile` gives to a back end. No decomposition table is applied to it."""
     _refuse_importer(fx_importer, hooks)
-    options = TargetOptions(infinities=allow_non_finites)
-    request = Request.to_lower(OutputType.get(output_type), backend_legal_ops or (), None, options).with_table({})
+    options = options_to_lower(
+        OutputType.get(output_type), keep=backend_legal_ops, infinities=allow_non_finites, table={}
+    )
     if enable_graph_printing:
         gm.print_readable()
-    return _lower(request, model_name, import_graph(gm), verbose, enable_ir_printing)
+    return _lower(options, model_name, import_graph(gm), verbose, enable_ir_printing)
 
 
 def _refuse_importer(fx_importer: object, hooks: object) -> None:
@@ -97,14 +104,14 @@ def _refuse_importer(fx_importer: object, hooks: object) -> None:
         )
 
 
-def _lower(request: Request, name: str, program: Program, verbose: bool, print_ir: bool) -> Module:
+def _lower(options: CompileOptions, name: str, program: Program, verbose: bool, print_ir: bool) -> Module:
     """The earlier stages are made only to be shown, so that printing never changes the result."""
-    stages = list(dict.fromkeys(["raw"] if request.target == "raw" else ["raw", "torch", request.target]))
+    stages = list(dict.fromkeys(["raw"] if options.target == "raw" else ["raw", "torch", options.target]))
     for target in stages if verbose or print_ir else stages[-1:]:
         try:
-            module = dataclasses.replace(request, target=target).module({name: program})
+            module = make_module({name: program}, dataclasses.replace(options, target=target))
         except LoweringError as error:
-            if target == request.target:
+            if target == options.target:
                 raise
             warnings.warn(f"the '{target}' stage cannot be shown: {error}", stacklevel=3)
             continue

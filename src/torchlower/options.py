@@ -1,33 +1,14 @@
-"""The choices that shape emitted text, and the names of the targets."""
+"""The one object that says how a program is to be lowered or compiled."""
 
-from dataclasses import dataclass
-from typing import TypeAlias
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
-from torchlower.errors import LoweringError
+IR = "ir"  # in place of a target's name, for an engine that takes the IR and no text
 
-TARGETS = ("raw", "torch", "linalg-on-tensors", "tosa", "stablehlo")
-
+Decompositions: TypeAlias = Mapping[Any, Callable[..., Any]]
 MeshAxes: TypeAlias = tuple[tuple[str, int], ...]  # the name and size of each axis of a mesh of devices
 Split: TypeAlias = tuple[tuple[str, ...], ...]  # the mesh axes that shard each dimension; `()` if none is sharded
-
-
-def canonical_target(target: object) -> str:
-    """The name in `TARGETS` for any spelling of it, or for an `OutputType`."""
-    name = str(getattr(target, "value", target)).lower().replace("_", "-")
-    name = "linalg-on-tensors" if name == "linalg" else name
-    if name not in TARGETS:
-        raise LoweringError(f"unknown target {target!r}; the targets are {', '.join(TARGETS)}", "options")
-    return name
-
-
-@dataclass(frozen=True)
-class TargetOptions:
-    assertions: bool = True  # emit run-time checks of the program's assumptions on sizes
-    narrow_f64: bool = False  # the user's consent to compute in f32 on a target that has no f64
-    infinities: bool = True  # if not, each infinite constant becomes the nearest finite number
-    shape_expressions: bool = False  # in the Torch dialect, say how each dynamic size follows from the arguments'
-    overwritten: frozenset[int] = frozenset()  # in Linalg, the arguments that an engine may update where they lie
-    full_precision: frozenset[str] = frozenset()  # in StableHLO, the primitives that a GPU may not compute in TF32
 
 
 @dataclass(frozen=True)
@@ -37,3 +18,34 @@ class Partitioning:
     mesh: MeshAxes
     arguments: tuple[Split, ...]
     results: tuple[Split, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompileOptions:
+    """Every route fills one in, and every stage reads it. It can be applied again to a part of the program."""
+
+    # What is made.
+    target: str = IR
+    engine: str | None = None  # if the program is to be compiled, and not only lowered
+    engine_options: Mapping[str, Any] | None = None
+    fallback: str | None = None  # an engine or "eager", for the operators that `engine` does not take
+    tuned: bool = False  # whether the engine's passes run; if not, it gets the very text of `lower`
+
+    # What is decomposed.
+    keep: frozenset[Any] = frozenset()
+    decompositions: Decompositions | None = None
+    table: Decompositions | None = None  # the entries of the default table to apply, unless that is left to us
+
+    # What the program means.
+    check_indices: bool = False  # fail on an index out of range, and on an integer division by zero
+    assertions: bool = True  # write the program's run-time checks into the text
+    narrow_f64: bool = False  # the user's consent to compute in f32 on a target that has no f64
+    infinities: bool = True  # if not, each infinite constant becomes the nearest finite number
+    winograd: bool = True
+    shape_expressions: bool = False  # in the Torch dialect, say how each dynamic size follows from the arguments'
+    constants: frozenset[str] = frozenset()  # weights that were captured as arguments only in order to be placed
+
+    # What the driver finds out, for the target.
+    donated: frozenset[int] = frozenset()  # the arguments that the engine may update where they lie
+    full_precision: frozenset[str] = frozenset()  # the primitives that a GPU may not compute in TF32
+    partitionings: Mapping[str, Partitioning] = field(default_factory=dict)  # by function, for those on a mesh

@@ -50,6 +50,23 @@ class Signature:
         """Where it runs: on the GPU if any of its tensors is there."""
         return next((slot.device for slot in (*self.arguments, *self.results) if slot.device != CPU), CPU)
 
+    @property
+    def resident(self) -> int:
+        """How many leading arguments are weights or state."""
+        return sum(slot.kind in ("weight", "state") for slot in self.arguments)
+
+    def written(self) -> dict[int, int]:
+        """The result that replaces each written argument. State that was frozen in has a result but no argument."""
+        places = {(slot.kind, slot.name): position for position, slot in enumerate(self.arguments)}
+        keys = [(slot.kind, slot.name) for slot in self.results]
+        return {places[key]: result for result, key in enumerate(keys) if key in places}
+
+    def updates(self) -> dict[int, int]:
+        """Those of them that are state. An input's memory is the caller's, and so is never donated."""
+        return {
+            position: result for position, result in self.written().items() if self.arguments[position].kind == "state"
+        }
+
     def partitioning(self, more_arguments: int = 0, more_results: int = 0) -> Partitioning | None:
         """For a function that has so many more leading arguments and results, which are whole on every device."""
         arguments = ((),) * more_arguments + tuple(slot.split for slot in self.arguments)

@@ -1,5 +1,6 @@
 import copy
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,12 +11,12 @@ import torchlower
 from tests.helpers import assert_matches
 from torchlower import LoweringError
 from torchlower.diagnostics.differences import compare
-from torchlower.engines import iree, xla
-from torchlower.engines.xla import tuning
+from torchlower.engines.iree import compiling
+from torchlower.engines.xla import Xla
 from torchlower.frontends.pytorch.rules.registry import RULES, Rule
 from torchlower.ir import ops
 from torchlower.passes.rewrite import rewrite
-from torchlower.targets import get_target
+from torchlower.targets.target import get_target
 from torchlower.targets.text import Text
 
 
@@ -60,42 +61,40 @@ def test_a_wrong_rule(dynamic_shapes, monkeypatch):
 
 
 def test_a_wrong_legalization(monkeypatch):
-    target = get_target("stablehlo")
+    target = type(get_target("stablehlo"))
     legalize = target.legalize
-    monkeypatch.setattr(target, "legalize", lambda graph, options: legalize(tanh_as_abs(graph), options))
-    diverges("target")
+    monkeypatch.setattr(target, "legalize", lambda self, graph, options: legalize(self, tanh_as_abs(graph), options))
+    diverges("target", engine="xla")
 
 
 def test_wrong_text(monkeypatch):
-    target = get_target("stablehlo")
+    target = type(get_target("stablehlo"))
     write = target.write
     monkeypatch.setattr(target, "write", lambda *args: Text([str(write(*args)).replace(".tanh", ".abs")]))
     diverges("target", target="stablehlo")
 
 
 def test_a_wrong_tuning(monkeypatch):
-    monkeypatch.setattr(tuning, "tune", lambda graph, *_, **__: tuning.Tuned(tanh_as_abs(graph), {}))
-    diverges("tuning")
+    monkeypatch.setattr(Xla, "pipeline", lambda *_: [tanh_as_abs])
+    diverges("tuning", engine="xla")
 
 
 def test_a_wrong_engine(monkeypatch):
-    load = xla.Engine.load
+    load = Xla.executable
     monkeypatch.setattr(
-        xla.Engine,
-        "load",
-        lambda self, text, *args, **kwargs: load(self, text.replace(".tanh", ".abs"), *args, **kwargs),
+        Xla, "executable", lambda self, code: load(self, replace(code, text=code.text.replace(".tanh", ".abs")))
     )
-    diverges("engine")
+    diverges("engine", engine="xla")
 
 
 @pytest.mark.slow
 def test_a_wrong_code_generator_in_iree(monkeypatch):
-    compile = iree._compile
+    compile = compiling._compile
 
     def miscompile(text, flags):
         return compile(text if "vmvx" in str(flags) else text.replace("arith.mulf", "arith.addf"), flags)
 
-    monkeypatch.setattr(iree, "_compile", miscompile)
+    monkeypatch.setattr(compiling, "_compile", miscompile)
     report = torchlower.check(lambda x, y: (x - 1) * y, (torch.randn(3), torch.randn(3)), engine="iree")
     assert (report.fault, report.location.operator) == ("engine", "aten.mul.Tensor")
 

@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import torchlower
 from torchlower import LoweringError, fx
 from torchlower.cli.main import main
-from torchlower.driver import request
+from torchlower.diagnostics.reports import reporter
 from torchlower.engines import xla
 
 SECRET = 0.123456
@@ -124,15 +124,15 @@ def test_a_failure_inside_a_branch_is_lifted_out():
 
 
 def test_an_engines_failure_is_searched_for(monkeypatch):
-    load = xla.Engine.load
+    load = xla.Xla.executable
 
-    def picky(self, text, *args, **kwargs):
-        if "stablehlo.tanh" in text and "stablehlo.cosine" in text:
+    def picky(self, code):
+        if "stablehlo.tanh" in code.text and "stablehlo.cosine" in code.text:
             raise LoweringError("XLA cannot compile the module: too hard", "engine")
-        return load(self, text, *args, **kwargs)
+        return load(self, code)
 
-    monkeypatch.setattr(xla.Engine, "load", picky)
-    error = failure(torchlower.compile, lambda x: x.exp().sin().cos().tanh().abs() + x, torch.randn(3))
+    monkeypatch.setattr(xla.Xla, "executable", picky)
+    error = failure(torchlower.compile, lambda x: x.exp().sin().cos().tanh().abs() + x, torch.randn(3), engine="xla")
     assert reproduce(error) == ["aten.cos.default", "aten.tanh.default"]
 
 
@@ -146,7 +146,7 @@ def test_a_report_that_cannot_be_written_does_not_hide_the_error(monkeypatch):
     def full_disk(*_):
         raise OSError("no space left")
 
-    monkeypatch.setattr(request, "write_report", full_disk)
+    monkeypatch.setattr(reporter, "write_report", full_disk)
     error = failure(torchlower.lower, Model(), torch.randn(2, 4))
     assert "mystery" in str(error)
     assert "To reproduce" not in str(error)

@@ -8,7 +8,7 @@ from torch import nn
 import torchlower
 from tests.helpers import assert_matches
 from torchlower import LoadError, LoweringError, fx
-from torchlower.driver import limits, pipeline
+from torchlower.driver import frontend, limits
 
 IDS = torch.tensor([[1, 4, 2]])
 
@@ -165,7 +165,7 @@ def test_a_meta_llama_runs_from_a_sharded_checkpoint(tmp_path):
 
 @pytest.mark.parametrize("lower", [torchlower.lower, fx.export_and_import])
 def test_too_much_to_inline_is_refused_before_tracing(lower, monkeypatch):
-    monkeypatch.setattr(pipeline, "export", lambda *_: pytest.fail("the model was traced"))
+    monkeypatch.setattr(frontend, "export", lambda *_: pytest.fail("the model was traced"))
     model = nn.Linear(1, 1)
     model.weight = nn.Parameter(torch.zeros(1).expand(2**15, 2**15))
     with pytest.raises(LoweringError, match=r"4\.0 GiB.*2 GiB.*weights='external'"):

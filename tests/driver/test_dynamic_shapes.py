@@ -7,7 +7,7 @@ from torch.export import Dim
 
 import torchlower
 from tests.helpers import assert_matches, check_against_eager, gradients, text_runner
-from torchlower.runtime import compiled as compiled_module
+from torchlower.runtime import specializations
 
 both_engines = pytest.mark.parametrize("engine", ["xla", "iree"])
 both_targets = pytest.mark.parametrize("target", ["stablehlo", "linalg"])
@@ -97,12 +97,11 @@ def test_a_size_of_one_is_refused_where_tracing_assumed_more(function):
 
 
 def test_the_cache_of_executables_is_bounded(monkeypatch):
-    monkeypatch.setattr(compiled_module, "CACHED_SIZES", 2)
-    run = torchlower.compile(lambda x: x + 1, torch.ones(2), dynamic_shapes=({0: BATCH},))
+    monkeypatch.setattr(specializations, "CAPACITY", 2)
+    run = torchlower.compile(lambda x: x + 1, torch.ones(2), engine="xla", dynamic_shapes=({0: BATCH},))
     for size in (3, 4, 4, 5, 3):
         assert_matches(run(torch.ones(size)), torch.full((size,), 2.0))
-    info = run._executable.cache_info()
-    assert (info.currsize, info.misses) == (2, 4)
+    assert (len(list(run._specializations)), run._specializations.builds) == (2, 4)
 
 
 @both_engines

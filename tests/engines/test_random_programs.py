@@ -11,9 +11,11 @@ from hypothesis import strategies as st
 
 import torchlower
 from tests.helpers import assert_matches
-from torchlower.driver.pipeline import capture, decomposition_policy
+from torchlower.driver.decomposition import for_rules
+from torchlower.driver.frontend import capture
 from torchlower.frontends.pytorch.rules.lowering import lower_program
 from torchlower.ir.interpreter import interpret
+from torchlower.options import CompileOptions
 from torchlower.passes.simplify import simplify
 from torchlower.tensors import to_array, to_tensor
 
@@ -101,8 +103,7 @@ def check(program, engines):
 
     written = make_inputs(dtypes)
     expected = function(*written)
-    policy = decomposition_policy()
-    graph, signature = lower_program(capture(function, make_inputs(dtypes)).decomposed(policy))
+    graph, signature = lower_program(for_rules(capture(function, make_inputs(dtypes)), CompileOptions()))
     updates = [written["xy".index(slot.name)] for slot in signature.results if slot.kind == "input"]
     for each in (graph, simplify(graph)):
         results = interpret(each, [to_array(tensor) for tensor in make_inputs(dtypes)])
@@ -122,5 +123,5 @@ def test_a_few_programs(program):
 @pytest.mark.slow
 @pytest.mark.parametrize(("engines", "count"), [([], 600), (["xla", "iree"], 80)])
 def test_many_programs(engines, count, monkeypatch):
-    monkeypatch.setattr("torchlower.engines.iree._SMALL", 1)  # so that IREE is lent these small tensors
+    monkeypatch.setattr("torchlower.engines.iree.runtime._SMALL", 1)  # so that IREE is lent these small tensors
     settings(max_examples=count)(given(programs)(lambda program: check(program, engines)))()

@@ -3,19 +3,16 @@ import copy
 import pytest
 import torch
 
-from tests.helpers import assert_matches, check_against_eager, gradients, user_programs
-
-CASES = user_programs()
+from tests.helpers import assert_matches, check_against_eager, gradients
+from tests.models.programs import PROGRAMS
 
 
 @pytest.mark.parametrize("engine", ["xla", "iree"])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", PROGRAMS)
 def test_program_agrees_with_eager(name, engine):
-    case = CASES[name]()
-    model, args = case["model"], case["args"]
-    others = [case["other_args"]] if case["other_args"] else [args]
-    check_against_eager(model, args, *others, engine=engine, dynamic_shapes=case["dynamic_shapes"])
-    if case["backward"]:
+    model, args, has_gradients, dynamic_shapes, other_args = PROGRAMS[name]()
+    check_against_eager(model, args, other_args or args, engine=engine, dynamic_shapes=dynamic_shapes)
+    if has_gradients:
         reference = copy.deepcopy(model)
         compiled = torch.compile(model, backend="torchlower", options={"engine": engine}, fullgraph=True)
         assert_matches(gradients(compiled, model, args), gradients(reference, reference, args))

@@ -67,11 +67,16 @@ def test_outputs_never_share_memory_with_state(engine):
     assert_matches([compiled(row) for row in rows], [reference(row) for row in rows])
 
 
-def test_a_position_out_of_range_writes_nothing():
+@ENGINES
+def test_a_position_out_of_range_writes_nothing(engine):
     model, row = Cache(), torch.randn(2, 1, 4)
-    compiled, before = torchlower.compile(model, row), model.rows.clone()
+    checked, clamping = (torchlower.compile(model, row, engine=engine, check_indices=flag) for flag in (True, False))
+    before = model.rows.clone()
     model.length.fill_(ROWS)
-    compiled(row)
+    with pytest.raises(torchlower.ArgumentError, match=r"out of range.*test_state.py:\d+"):
+        checked(row)
+    assert model.length == ROWS
+    clamping(row)
     assert torch.equal(model.rows, before)
 
 

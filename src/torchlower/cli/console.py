@@ -10,6 +10,7 @@ import click
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from torchlower.engines.engine import engine_names
 from torchlower.errors import ArgumentError, LoadError, LoweringError, MissingExtraError
 
 
@@ -22,6 +23,17 @@ class Group(click.Group):
             raise click.exceptions.Exit(141) from None
         except (LoweringError, ArgumentError, LoadError, MissingExtraError, OSError) as error:
             raise click.ClickException(str(error)) from error
+
+
+class EngineName(click.Choice[str]):
+    """The choices are read when they are needed, so that they hold what packages have registered."""
+
+    def __init__(self, *others: str) -> None:
+        self._others, self.case_sensitive = others, True
+
+    @property
+    def choices(self) -> tuple[str, ...]:  # type: ignore[override]
+        return (*engine_names(), *self._others)
 
 
 @contextlib.contextmanager

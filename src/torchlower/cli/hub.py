@@ -7,7 +7,7 @@ from typing import Any
 import click
 import torch
 
-from torchlower.cli.models import Case, parameters_on_meta
+from torchlower.cli.cases import Case, parameters_on_meta
 from torchlower.errors import needs_extra
 
 _BATCH, _LENGTH = 2, 16  # a size of 1 could not be made dynamic

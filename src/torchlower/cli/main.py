@@ -9,18 +9,20 @@ import click
 
 from torchlower import api
 from torchlower.cli import models
-from torchlower.cli.console import Group, working
+from torchlower.cli.conform import conform
+from torchlower.cli.console import EngineName, Group, working
 from torchlower.cli.inputs import with_inputs
 from torchlower.cli.run import run
 from torchlower.diagnostics import check as checking
 from torchlower.diagnostics.coverage import Support, survey
-from torchlower.driver.pipeline import capture
-from torchlower.driver.request import Request
-from torchlower.engines import TARGET_OF_ENGINE
+from torchlower.driver.frontend import capture
+from torchlower.driver.options import options_to_lower
+from torchlower.engines.engine import EAGER
 from torchlower.errors import LoweringError
-from torchlower.options import TARGETS, TargetOptions, canonical_target
 from torchlower.serialization.saving import has_external_values, self_contained
+from torchlower.targets.target import TARGETS, get_target
 
+_SURVEYED = ("torch", "linalg-on-tensors", "tosa", "stablehlo")  # the columns of `ops`, unless it is given others
 _MODEL_HELP = """\b
 MODEL is one of:
   file.py:function  A function that returns a model, (model, args),
@@ -40,7 +42,7 @@ class _Target(click.ParamType):
 
     def convert(self, value: Any, parameter: click.Parameter | None, context: click.Context | None) -> str:
         try:
-            return canonical_target(value)
+            return get_target(value).name
         except LoweringError as error:
             self.fail(error.problems[0].reason, parameter, context)
 
@@ -98,10 +100,13 @@ def main() -> None:
 
 
 main.add_command(run)
+main.add_command(conform)
 
 
 @main.command(epilog=_MODEL_HELP)
-@click.option("-t", "--target", type=_Target(), default="stablehlo", show_default=True, help=f"{', '.join(TARGETS)}.")
+@click.option(
+    "-t", "--target", type=_Target(), default="stablehlo", show_default=True, help=f"{', '.join(TARGETS.names())}."
+)
 @click.option("-o", "--output", type=click.Path(dir_okay=False, allow_dash=True), default="-", help="[default: stdout]")
 @_takes_model
 @click.option(
@@ -148,9 +153,9 @@ def lower(
             now(f"Writing {output}")
             module.save(output)
             return
-    if has_external_values(module.contents):
+    if has_external_values(module.record):
         raise click.UsageError("external weights are saved beside the text, so name a file with --output")
-    sys.stdout.writelines(self_contained(module.contents))
+    sys.stdout.writelines(self_contained(module.record))
     sys.stdout.flush()
 
 
@@ -159,7 +164,8 @@ def _files_read(source: Mapping[str, Any]) -> list[str]:
 
 
 @main.command(epilog=_MODEL_HELP)
-@click.option("-e", "--engine", type=click.Choice(list(TARGET_OF_ENGINE)), help="[default: the target's own, or xla]")
+@click.option("-e", "--engine", type=EngineName(), help="[default: the target's own, or that of compile]")
+@click.option("--fallback", type=EngineName(EAGER), help="Run the operators that the engine does not take there.")
 @click.option("-t", "--target", type=_Target(), help="Check this target's portable module, not the tuned one.")
 @click.option(
     "--tolerance",
@@ -168,7 +174,13 @@ def _files_read(source: Mapping[str, Any]) -> list[str]:
 )
 @_takes_model
 def check(
-    engine: str | None, target: str | None, tolerance: float | None, keep: Any, narrow_f64: bool, **source: Any
+    engine: str | None,
+    fallback: str | None,
+    target: str | None,
+    tolerance: float | None,
+    keep: Any,
+    narrow_f64: bool,
+    **source: Any,
 ) -> None:
     """Compare a compiled model with eager PyTorch.
 
@@ -183,6 +195,7 @@ def check(
             case.args,
             case.kwargs,
             engine=engine,
+            fallback=fallback,
             target=target,
             dynamic_shapes=case.dynamic_shapes,
             keep=keep,
@@ -207,14 +220,14 @@ def check(
 @_meta
 def ops(targets: Sequence[str], keep: Sequence[str], narrow_f64: bool, **source: Any) -> None:
     """List a model's operators, with their support on each target."""
-    shown = list(dict.fromkeys(targets)) or [target for target in TARGETS if target != "raw"]
-    requests = [Request.to_lower(target, keep, None, TargetOptions(narrow_f64=narrow_f64)) for target in shown]
+    shown = list(dict.fromkeys(targets)) or list(_SURVEYED)
+    lowerings = [options_to_lower(target, keep=keep, narrow_f64=narrow_f64) for target in shown]
     with working("Loading the model") as now:
         case = _single(_case(**source))
         now("Capturing")
         weights: Any = "external" if source["meta"] else "inline"
         program = capture(case.model, case.args, case.kwargs, case.dynamic_shapes, weights=weights)
-        table = survey(program, requests, lambda operator: now(f"Lowering {operator}"))
+        table = survey(program, lowerings, lambda operator: now(f"Lowering {operator}"))
     _print_table(table, shown)
     if targets and any(support.refusals for support in table):
         raise click.exceptions.Exit(1)

@@ -20,22 +20,14 @@ import click
 import torch
 from torch.export import ExportedProgram
 
+from torchlower.cli import hub
+from torchlower.cli.cases import Case, parameters_on_meta
 from torchlower.errors import Location
 from torchlower.frontends.pytorch.capture.locations import users_line
 
 _NEVER_SAFE = re.compile(r"(^|/)data/(aotinductor/|constants/(custom|opaque)_obj_)")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FILE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".onnx", ".mlir", ".safetensors", ".json")
-
-
-@dataclasses.dataclass(frozen=True)
-class Case:
-    """The leading arguments of `torchlower.lower`."""
-
-    model: Any
-    args: Any = ()
-    kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    dynamic_shapes: Any = None
 
 
 def find(name: str, *, trust: bool = False, meta: bool = False) -> Case:
@@ -51,8 +43,6 @@ def find(name: str, *, trust: bool = False, meta: bool = False) -> Case:
     if Path(name).is_dir() or (
         _HUB_NAME.fullmatch(name) and not (name.endswith(_FILE_SUFFIXES) or Path(name).exists())
     ):
-        from torchlower.cli import hub
-
         return hub.find(name, meta)
     state = "is not a model" if Path(name).exists() else "does not exist"
     raise click.UsageError(
@@ -64,17 +54,6 @@ def _existing(name: str) -> Path:
     if not Path(name).is_file():
         raise click.UsageError(f"there is no file {name}")
     return Path(name)
-
-
-@contextlib.contextmanager
-def parameters_on_meta() -> Iterator[None]:
-    """Buffers keep their values, since checkpoints leave some out."""
-
-    def emptied(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> torch.nn.Parameter:
-        return parameter if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-
-    with torch.nn.modules.module.register_module_parameter_registration_hook(emptied):
-        yield
 
 
 def _from_python(path: Path, attribute: str, meta: bool) -> Case:

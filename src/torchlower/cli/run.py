@@ -11,12 +11,11 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from torchlower.cli.console import working
+from torchlower.cli.console import EngineName, working
 from torchlower.cli.inputs import read_inputs
-from torchlower.engines import TARGET_OF_ENGINE
+from torchlower.driver.module import load
 from torchlower.errors import ArgumentError
 from torchlower.ir import TensorType
-from torchlower.serialization.loading import load
 from torchlower.serialization.saving import replacing
 from torchlower.signature import Signature, Slot
 from torchlower.tensors import TORCH_DTYPES, ir_dtype
@@ -28,7 +27,7 @@ _SHOWN = 6  # elements of each output
 @click.argument("module", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.argument("files", nargs=-1, metavar="[INPUT]...")
 @click.option("-i", "--input", "inputs", multiple=True, metavar="INPUT", help="Another way to give an input.")
-@click.option("-e", "--engine", type=click.Choice(list(TARGET_OF_ENGINE)), help="[default: the target's own]")
+@click.option("-e", "--engine", type=EngineName(), help="[default: the target's own]")
 @click.option("-f", "--function", metavar="NAME", help="The function to call, if the module has several.")
 @click.option(
     "--weights",

@@ -12,14 +12,15 @@ from torch.utils import _pytree as pytree
 
 from torchlower.diagnostics.differences import Difference, compare, default_tolerance, named_leaves
 from torchlower.diagnostics.faults import Fault, Finding, Investigation
-from torchlower.driver.pipeline import Decompositions, capture
-from torchlower.driver.request import Request
+from torchlower.driver.frontend import capture
+from torchlower.driver.options import options_to_run
+from torchlower.driver.programs import make_callable
 from torchlower.errors import Location, LoweringError, Problem
 from torchlower.frontends.pytorch.capture.eager import evaluate
 from torchlower.frontends.pytorch.capture.graphs import outputs, walk
 from torchlower.frontends.pytorch.capture.locations import locate, users_line
 from torchlower.frontends.pytorch.capture.program import Program
-from torchlower.options import TargetOptions
+from torchlower.options import CompileOptions, Decompositions
 from torchlower.runtime.arguments import flatten_call
 
 
@@ -69,12 +70,23 @@ def check(
     engine_options: Mapping[str, Any] | None = None,
     narrow_f64: bool = False,
     tolerance: float | None = None,
+    fallback: str | None = None,
 ) -> CheckReport:
     """Compares `torchlower.compile`'s result with eager's, or with `target`, that of `torchlower.lower`'s module.
 
     `tolerance` is a share of each tensor's largest magnitude. The model and the arguments are left as they were.
     """
-    request = Request.to_run(engine, target, keep, decompositions, TargetOptions(narrow_f64=narrow_f64), engine_options)
+    options = options_to_run(
+        engine,
+        target=target,
+        examples=(args, kwargs),
+        keep=keep,
+        engine_options=engine_options,
+        fallback=fallback,
+        decompositions=decompositions,
+        narrow_f64=narrow_f64,
+        check_indices=target is None,
+    )
     args = (args,) if isinstance(args, torch.Tensor) else args or ()
     program = capture(model, args, kwargs, dynamic_shapes)
     if isinstance(model, ExportedProgram):
@@ -83,8 +95,7 @@ def check(
         model = model.module(check_guards=False)
     call = (tuple(args), dict(kwargs or {}))
     tolerance = default_tolerance(program.graph, narrow_f64) if tolerance is None else tolerance
-    with request.reporting(program):
-        compiled = request.compile(program)
+    compiled = make_callable(program, options)
     if any(slot.kind == "key" for slot in compiled.signature.arguments):
         raise _random(program)
     try:
@@ -101,7 +112,7 @@ def check(
     if not (wrong := [difference.name for difference in differences if not difference.agrees]):
         return CheckReport(differences, tolerance)
     try:
-        finding = _explain(program, call, {name: expected[name] for name in wrong}, request, tolerance)
+        finding = _explain(program, call, {name: expected[name] for name in wrong}, options, tolerance)
     except Exception as error:  # the mismatch stands, whatever stops the search for its cause
         finding = Finding("unknown", f"The search for the cause failed with {type(error).__name__}: {error}")
     return CheckReport(differences, tolerance, finding)
@@ -133,7 +144,9 @@ def _observe(function: Any, program: Program, call: Any) -> dict[str, Any]:
             tensor.data.copy_(before[name])
 
 
-def _explain(program: Program, call: Any, wrong: Mapping[str, Any], request: Request, tolerance: float) -> Finding:
+def _explain(
+    program: Program, call: Any, wrong: Mapping[str, Any], options: CompileOptions, tolerance: float
+) -> Finding:
     signature = program.signature
     state = [program.tensors[slot.name].detach().clone() for slot in signature.arguments if slot.kind != "input"]
     values = evaluate(program.graph, [*state, *flatten_call(signature, *call)])
@@ -146,4 +159,4 @@ def _explain(program: Program, call: Any, wrong: Mapping[str, Any], request: Req
                 "something that a trace fixes, such as a Python counter, a global or NumPy's random numbers."
             )
             return Finding("capture", evidence)
-    return Investigation(program, values, request, tolerance).explain([results[name] for name in wrong])
+    return Investigation(program, values, options, tolerance).explain([results[name] for name in wrong])

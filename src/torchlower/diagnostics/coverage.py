@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
 
-from torchlower.driver.request import Request
+from torchlower.driver.programs import lower_programs
 from torchlower.errors import LoweringError, Problem
 from torchlower.frontends.pytorch.capture.graphs import walk
 from torchlower.frontends.pytorch.capture.locations import locate, operator_name
 from torchlower.frontends.pytorch.capture.program import Program
 from torchlower.frontends.pytorch.capture.slices import around
 from torchlower.frontends.pytorch.rules.lowering import describe_types
+from torchlower.options import CompileOptions
 
 
 @dataclass
@@ -23,7 +24,7 @@ class Support:
 
 
 def survey(
-    program: Program, requests: Sequence[Request], progress: Callable[[str], object] = lambda _: None
+    program: Program, lowerings: Sequence[CompileOptions], progress: Callable[[str], object] = lambda _: None
 ) -> list[Support]:
     """Lowers each operator alone, once for each way in which the program calls it, so no refusal hides another."""
     table: dict[str, Support] = {}
@@ -39,13 +40,13 @@ def survey(
         tried.add(way)
         progress(name)
         alone = around(program, node).program
-        for request in (request for request in requests if request.target not in support.refusals):
+        for options in (options for options in lowerings if options.target not in support.refusals):
             try:
-                request.lower(alone)
+                lower_programs({"main": alone}, options)
             except LoweringError as error:
                 problem = error.problems[0]
                 located = Problem(problem.reason, locate(node), describe_types(node))
-                support.refusals[request.target] = problem if problem.location.operator else located
+                support.refusals[options.target] = problem if problem.location.operator else located
     return sorted(table.values(), key=lambda support: support.operator)
 
 

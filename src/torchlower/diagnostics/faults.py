@@ -10,9 +10,11 @@ import torch
 from torch import fx
 
 from torchlower.diagnostics.differences import Difference, compare
-from torchlower.driver.module import TORCH_DIALECT
-from torchlower.driver.request import Request
-from torchlower.engines import Executable, get_engine
+from torchlower.driver.boundary import adapt
+from torchlower.driver.compiler import GraphCompiler
+from torchlower.driver.frontend import to_function
+from torchlower.driver.programs import compile_program
+from torchlower.engines.engine import Code, Executable, default_engine, engine_class, get_engine
 from torchlower.errors import Location, LoweringError, MissingExtraError, UnsupportedError
 from torchlower.frontends.pytorch.capture.locations import locate
 from torchlower.frontends.pytorch.capture.program import Program
@@ -20,22 +22,15 @@ from torchlower.frontends.pytorch.capture.slices import Slice, ancestry, calls, 
 from torchlower.frontends.pytorch.rules.lowering import describe_types
 from torchlower.ir import Graph
 from torchlower.ir.interpreter import interpret
+from torchlower.options import IR, CompileOptions
 from torchlower.passes.simplify import simplify
 from torchlower.passes.specialize import specialize
 from torchlower.runtime.arguments import as_tensor, bind_sizes
-from torchlower.runtime.boundary import adapt
-from torchlower.targets import get_target
+from torchlower.runtime.compiled import CompiledFunction
+from torchlower.targets.target import get_target
 from torchlower.tensors import to_array, to_tensor
 
 Fault = Literal["capture", "rule", "target", "tuning", "engine", "target or engine", "rounding", "unknown"]
-
-_VMVX = {"flags": ["--iree-hal-local-target-device-backends=vmvx"]}
-# For each engine: another way to run the same text, and what to call it.
-_SECOND_OPINIONS: dict[str, tuple[str, Any, str]] = {
-    "xla": ("iree", None, "IREE"),
-    "tosa": ("iree", None, "IREE"),
-    "iree": ("iree", _VMVX, "IREE's reference back end, VMVX,"),
-}
 
 
 @dataclass(frozen=True)
@@ -50,8 +45,10 @@ class Finding:
 class Investigation:
     """Runs parts of a program on the values that eager gave them, at each stage between the graph and the engine."""
 
-    def __init__(self, program: Program, values: Mapping[fx.Node, Any], request: Request, tolerance: float) -> None:
-        self._program, self._values, self._request, self._tolerance = program, values, request, tolerance
+    def __init__(
+        self, program: Program, values: Mapping[fx.Node, Any], options: CompileOptions, tolerance: float
+    ) -> None:
+        self._program, self._values, self._options, self._tolerance = program, values, options, tolerance
 
     def explain(self, wrong: Sequence[fx.Node]) -> Finding:
         """`wrong` are results of the program."""
@@ -92,20 +89,32 @@ class Investigation:
         return found and (*found, prefix(last))
 
     def _blame(self, part: Slice) -> tuple[Fault, str]:
-        request = self._request
+        options = self._options
         if self._differs(part, self._interpreted):
             return "rule", "Its rule or decomposition is wrong: the IR diverges in the interpreter, with no target."
-        if request.tuned and not self._differs(part, self._untuned):
-            return "tuning", f"Without the tuning for {request.engine}, it agrees."
-        if request.target not in TORCH_DIALECT and self._opinion(part, self._legalized) is False:
-            return "target", f"The IR is right, but diverges in the interpreter once rewritten for {request.target}."
-        other = _SECOND_OPINIONS[str(request.engine)][2]
-        match None if request.target in TORCH_DIALECT else self._opinion(part, self._on_another_engine):
-            case True:
-                return "engine", f"The IR is right, and {other} gives eager's result from the same text."
-            case False:
-                return "target", f"The IR is right, but its {request.target} text diverges on {other.rstrip(',')} too."
+        if options.tuned and self._opinion(part, self._untuned):
+            return "tuning", f"Without the tuning for {options.engine}, it agrees."
+        if options.target == IR:
+            return "engine", "The IR is right, and the engine takes it as it is."
+        is_from_ir = not get_target(options.target).reads_aten
+        if is_from_ir and self._opinion(part, self._legalized) is False:
+            return "target", f"The IR is right, but diverges in the interpreter once rewritten for {options.target}."
+        other = self._second_opinion()
+        match self._opinion(part, self._on_another_engine) if is_from_ir and other else None:
+            case True if other:
+                return "engine", f"The IR is right, and {other[2]} gives eager's result from the same text."
+            case False if other:
+                return (
+                    "target",
+                    f"The IR is right, but its {options.target} text diverges on {other[2].rstrip(',')} too.",
+                )
         return "target or engine", "The IR is right, and nothing else here can run the text to tell the two apart."
+
+    def _second_opinion(self) -> tuple[str, Any, str] | None:
+        """Another way to run the same text: the one that the engine names, or else the target's own engine."""
+        named = engine_class(str(self._options.engine)).second_opinion
+        usual = default_engine(target=self._options.target)
+        return named or (None if usual == self._options.engine else (usual, None, f"the engine '{usual}'"))
 
     def _differs(self, part: Slice, run: Callable[[Program, list[Any]], Any]) -> tuple[fx.Node, Difference] | None:
         results = run(part.program, [self._values[node] for node in part.inputs])
@@ -122,13 +131,15 @@ class Investigation:
             return None
 
     def _compiled(self, program: Program, inputs: list[Any]) -> list[Any]:
-        return self._request.compile(program).run(inputs)
+        return compile_program(program, self._options).run(inputs)
 
     def _untuned(self, program: Program, inputs: list[Any]) -> list[Any]:
-        return replace(self._request, tuned=False).compile(program).run(inputs)
+        options = replace(self._options, tuned=False)
+        function = to_function(program, options)
+        return CompiledFunction(function.signature, function.tensors, GraphCompiler(function, options)).run(inputs)
 
     def _interpreted(self, program: Program, inputs: list[Any]) -> list[Any]:
-        function = self._request.function(program)
+        function = to_function(program, self._options)
         return _interpreter(function.graph)(list(map(as_tensor, function.signature.arguments, inputs)))
 
     def _legalized(self, program: Program, inputs: list[Any]) -> list[Any]:
@@ -136,22 +147,22 @@ class Investigation:
 
     def _on_another_engine(self, program: Program, inputs: list[Any]) -> list[Any]:
         def load(legal: Graph) -> Executable:
-            text = get_target(self._request.target).write({"main": legal}, self._request.options)
-            engine = get_engine(*_SECOND_OPINIONS[str(self._request.engine)][:2])
-            return engine.load(str(text), "main", [x.type for x in legal.arguments], [x.type for x in legal.results])
+            text = get_target(self._options.target).text({"main": legal}, self._options)
+            name, engine_options, _ = self._second_opinion() or ("", None, "")
+            code = Code([x.type for x in legal.arguments], [x.type for x in legal.results], str(text))
+            return get_engine(name, engine_options).executable(code)
 
         return self._run_legal(program, inputs, load)
 
     def _run_legal(self, program: Program, inputs: list[Any], load: Callable[[Graph], Executable]) -> list[Any]:
-        function = self._request.function(program)
+        function = to_function(program, replace(self._options, check_indices=False))
         signature, graph = function.signature, function.graph
         tensors = list(map(as_tensor, signature.arguments, inputs))
-        if self._request.target == "stablehlo":  # as XLA gets it
+        if not engine_class(str(self._options.engine)).dynamic_shapes:
             graph = simplify(specialize(graph, bind_sizes(signature, tensors)))
-        legal = get_target(self._request.target).legalize(graph, self._request.options)
-        return adapt(load(legal), signature, [x.type for x in legal.arguments], [x.type for x in legal.results])(
-            tensors
-        )
+        legal = get_target(self._options.target).legalize(graph, self._options)
+        arguments, results = [x.type for x in legal.arguments], [x.type for x in legal.results]
+        return adapt(load(legal), signature, arguments, results)(tensors)
 
 
 def _interpreter(graph: Graph) -> Executable:

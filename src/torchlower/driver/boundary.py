@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from torchlower.engines import Executable
+from torchlower.engines.engine import Executable
 from torchlower.errors import ArgumentError
 from torchlower.ir import TensorType, sizes
 from torchlower.signature import Signature, Slot
@@ -46,8 +46,8 @@ def adapt(
     kinds = [(type.dtype, type.rank) for type in (*arguments, *results)]
     if kinds == [(slot.type.dtype, slot.type.rank) for slot in slots] and all(slot.type.numel != 0 for slot in slots):
         return executable
-    held = [size for slot in signature.arguments for size in (*slot.type.shape, slot.size or 0)]
-    given, is_padded = sizes.symbols_in(*held), len(results) > len(signature.results)
+    observed = [size for slot in signature.arguments for size in (*slot.type.shape, slot.size or 0)]
+    given, is_padded = sizes.symbols_in(*observed), len(results) > len(signature.results)
 
     def call(tensors: Sequence[torch.Tensor], /) -> list[torch.Tensor]:
         tensors = executable([_narrowed(*each) for each in zip(signature.arguments, tensors, arguments, strict=True)])
@@ -83,3 +83,14 @@ def raising_failures(executable: Executable, messages: Sequence[str]) -> Executa
         return results
 
     return call if messages else executable
+
+
+def after_checks(checks: Executable | None, executable: Executable) -> Executable:
+    if checks is None:
+        return executable
+
+    def call(arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        checks(arguments)
+        return executable(arguments)
+
+    return call

@@ -1,96 +1,151 @@
-"""From a lowered function to executables on an engine."""
+"""The one way from a function, as IR or as text, to an executable on an engine."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 
-from torchlower.driver.pipeline import Function
-from torchlower.engines import TARGET_OF_ENGINE, Engine, Executable, get_engine
-from torchlower.engines.xla import tuning
+from torchlower.driver.assertions import Guard, separate_assertions
+from torchlower.driver.boundary import adapt, after_checks, on_own_devices, raising_failures
+from torchlower.driver.frontend import Function
+from torchlower.engines.engine import Code, Engine, Executable, Job, Plan, get_engine
 from torchlower.errors import LoweringError
-from torchlower.options import TargetOptions
-from torchlower.passes.checks import assertions_as_result
-from torchlower.passes.quantized import lower_quantized
+from torchlower.ir import DType, TensorType, sizes
+from torchlower.options import IR, CompileOptions
+from torchlower.passes.pipeline import Pass, run_pipeline
 from torchlower.passes.simplify import simplify
 from torchlower.passes.specialize import specialize
 from torchlower.passes.weights import hoist_weights
 from torchlower.runtime.arguments import Symbols
-from torchlower.runtime.boundary import adapt, on_own_devices, raising_failures
-from torchlower.runtime.in_place import fence_window_writes, held_arguments, keep_state_on_failure, windowed_updates
+from torchlower.runtime.compiled import Loaded
+from torchlower.serialization.record import ModuleRecord
 from torchlower.signature import Signature
-from torchlower.targets import get_target, write_module
+from torchlower.targets.target import get_target
 
 
-@dataclass(frozen=True)
-class EngineChoice:
-    name: str = "xla"
-    options: Mapping[str, Any] | None = None
-    target: str | None = None  # the engine's own dialect, by default
-    tune: bool = True
-    winograd: bool = True
+class Compiler:
+    """Compiles one function: once, or once for each set of sizes if the engine needs static shapes."""
 
-    def engine_for(self, target: str, signature: Signature) -> Engine:
-        engine = get_engine(self.name, self.options)
-        if target not in engine.targets:
-            reads = ", ".join(engine.targets)
-            raise LoweringError(f"the engine '{self.name}' reads {reads}, but the module is {target}", "engine")
-        devices = {str(slot.device) for slot in (*signature.arguments, *signature.results)} - {"cpu"}
-        if devices and (self.name != "xla" or signature.device.type != "cuda" or len(devices) > 1):
-            takes = "the CPU or on one CUDA device" if self.name == "xla" else "the CPU"
-            given = " and ".join(sorted(devices))
-            raise LoweringError(f"the engine '{self.name}' takes tensors on {takes}, but got {given}", "options")
-        return engine
+    def __init__(self, signature: Signature, options: CompileOptions, summary: str) -> None:
+        self._engine = _engine_for(signature, options)
+        self._signature, self._options, self._guard = signature, options, Guard()
+        self._donated: Mapping[int, int] = {}
+        self.summary, self.per_size = summary, not self._engine.dynamic_shapes
+
+    def code(self, symbols: Symbols) -> Code:
+        raise NotImplementedError
+
+    def __call__(self, symbols: Symbols) -> Loaded:
+        code, signature, guard = self.code(symbols), self._signature, self._guard
+        executable = self._engine.executable(code)
+        run = after_checks(self._checks(code), raising_failures(executable, guard.statuses))
+        run = adapt(run, signature, code.arguments, code.results[bool(guard.statuses) :])
+        run = on_own_devices(after_checks(guard.on_host, run), signature)
+        is_atomic = self._engine.writes_atomically and len(code.donated) == len(signature.written())
+        explain, profile = getattr(executable, "explain", str), getattr(executable, "profile", None)
+        return Loaded(run, explain, profile, may_tear=bool(code.donated) and not is_atomic)
+
+    def _checks(self, code: Code) -> Executable | None:
+        """Assertions that run on the engine before the code does."""
+        return None
+
+    def _placed(self, arguments: Sequence[TensorType], results: Sequence[TensorType]) -> Code:
+        signature, has_status = self._signature, bool(self._guard.statuses)
+        donated = {argument: result + has_status for argument, result in self._donated.items()}
+        return Code(
+            arguments,
+            results,
+            options=self._options,
+            resident=signature.resident,
+            donated=donated,
+            device=signature.device,
+            partitioning=signature.partitioning(),
+        )
+
+
+class GraphCompiler(Compiler):
+    """Runs the engine's passes on a function's IR, and writes it in the engine's dialect."""
+
+    def __init__(self, function: Function, options: CompileOptions, summary: str = "") -> None:
+        super().__init__(function.signature, options, summary)
+        signature, engine = function.signature, self._engine
+        job = Job(function.graph, options, signature.device, signature.mesh, signature.updates())
+        graph = run_pipeline(engine.pipeline(job), job.graph) if options.tuned else job.graph
+        graph, self._guard = separate_assertions(graph, signature, engine, options)
+        self._donated = engine.donate(job.updates, replace(graph, results=graph.results[bool(self._guard.statuses) :]))
+        self._graph, self._weights = hoist_weights(graph) if engine.external_weights else (graph, [])
+
+    def code(self, symbols: Symbols) -> Code:
+        graph, options, weights = self._graph, self._options, self._weights
+        if self.per_size and symbols:
+            graph = run_pipeline([Pass.of(specialize, symbols=symbols), simplify], graph)
+        partitioning = self._signature.partitioning(len(weights), bool(self._guard.statuses))
+        text = ""
+        if options.target != IR:
+            target = get_target(options.target)
+            options = replace(
+                options,
+                assertions=target.asserts_on_data,  # the callable has checked the sizes already
+                donated=frozenset(len(weights) + at for at in self._donated),
+                full_precision=frozenset() if self._signature.device.type == "cpu" else full_precision_products(),
+                partitionings={"main": partitioning} if partitioning else {},
+            )
+            graph = target.legalize(graph, options)
+            text = str(target.text({"main": graph}, options))
+        code = self._placed([x.type for x in graph.arguments[len(weights) :]], [x.type for x in graph.results])
+        return replace(code, text=text, graph=None if text else graph, weights=weights, partitioning=partitioning)
+
+
+class TextCompiler(Compiler):
+    """Gives the engine a module's very text."""
+
+    def __init__(self, record: ModuleRecord, name: str, options: CompileOptions) -> None:
+        summary = f"The engine '{options.engine}' runs the module's {options.target} text."
+        super().__init__(record.signatures[name], options, summary)
+        self._text, self._name, self._entry = record.text, name, record.entries[name]
+        self._donated = self._engine.donate(self._signature.updates(), None)
+
+    def code(self, symbols: Symbols) -> Code:
+        arguments, results = (
+            [TensorType([sizes.substitute(size, symbols) for size in type.shape], type.dtype) for type in types]
+            for types in (self._entry.arguments, self._entry.results)
+        )
+        return replace(self._placed(arguments, results), text=str(self._text), entry=self._name)
+
+    def _checks(self, code: Code) -> Executable | None:
+        if not self._entry.checks:
+            return None
+        whole = code.partitioning and replace(code.partitioning, results=())
+        checks = Code(
+            code.arguments,
+            [TensorType((), DType.I64)],
+            self._entry.checks,
+            options=code.options,
+            device=code.device,
+            partitioning=whole,
+        )
+        return raising_failures(self._engine.executable(checks), self._entry.failures)
+
+    def plan(self) -> Plan:
+        return self._engine.plan(self.code({}))
+
+
+def _engine_for(signature: Signature, options: CompileOptions) -> Engine:
+    engine = get_engine(str(options.engine), options.engine_options)
+    if options.target not in (name if name == IR else get_target(name).name for name in engine.targets):
+        reads = ", ".join("the IR, and no text" if name == IR else name for name in engine.targets)
+        raise LoweringError(f"the engine '{engine.name}' reads {reads}, but the module is {options.target}", "engine")
+    if signature.mesh and not engine.shards:
+        raise LoweringError(f"the engine '{engine.name}' cannot run a sharded program", "options")
+    devices = {slot.device for slot in (*signature.arguments, *signature.results) if slot.device.type != "cpu"}
+    if len(devices) > 1 or any(device.type not in engine.devices for device in devices):
+        takes = " or on ".join("the CPU" if kind == "cpu" else f"one {kind.upper()} device" for kind in engine.devices)
+        given = " and ".join(sorted(map(str, devices)))
+        raise LoweringError(f"the engine '{engine.name}' takes tensors on {takes}, but got {given}", "options")
+    return engine
 
 
 def full_precision_products() -> frozenset[str]:
     """The products that PyTorch's settings keep out of TF32 on a GPU."""
     settings = {"dot_general": torch.backends.cuda.matmul, "conv": torch.backends.cudnn.conv}
     return frozenset(name for name, setting in settings.items() if setting.fp32_precision != "tf32")
-
-
-class Compiler:
-    """Compiles one function: once, or once for each set of sizes if the engine needs static shapes."""
-
-    def __init__(self, function: Function, choice: EngineChoice, options: TargetOptions) -> None:
-        target, signature = choice.target or TARGET_OF_ENGINE[choice.name], function.signature
-        self._engine, self._target, self._signature = choice.engine_for(target, signature), target, signature
-        on_cpu = signature.device.type == "cpu"
-        exact = frozenset() if on_cpu else full_precision_products()
-        # StableHLO asserts only on sizes, which the callable has checked already.
-        self._options = replace(options, assertions=target != "stablehlo", full_precision=exact)
-        self.per_size = self._engine.static_only and target != "tosa"
-        graph = function.graph if target == "tosa" else lower_quantized(function.graph)  # TOSA picks a layout first
-        tuned = tuning.Tuned(graph, {})
-        if choice.tune and target != "tosa":
-            tuned = tuning.tune(graph, choice.name, on_cpu=on_cpu, allow_winograd=choice.winograd)
-        graph = tuned.graph
-        self._messages: list[str] = []
-        if target == "stablehlo":
-            graph = fence_window_writes(graph, signature) if on_cpu and not signature.mesh else graph
-            graph, self._messages = assertions_as_result(graph)
-            graph = keep_state_on_failure(graph, signature) if self._messages else graph
-        self._loading: dict[str, Any] = {}
-        if choice.name == "xla":
-            self._loading = {"held": held_arguments(signature, bool(self._messages)), "device": signature.device}
-            self._loading["tuned"] = tuned.xla_options
-        elif target == "linalg-on-tensors":
-            self._loading = {"held": windowed_updates(graph, signature)}
-        self._graph, self._weights = (graph, []) if target == "tosa" else hoist_weights(graph)
-        if target == "linalg-on-tensors":
-            overwritten = frozenset(len(self._weights) + at for at in self._loading["held"].updates)
-            self._options = replace(self._options, overwritten=overwritten)
-        if signature.mesh:
-            self._loading["partitioning"] = signature.partitioning(len(self._weights), bool(self._messages))
-
-    def __call__(self, symbols: Symbols) -> Executable:
-        graph = simplify(specialize(self._graph, symbols)) if self.per_size and symbols else self._graph
-        legal = get_target(self._target).legalize(graph, self._options)
-        arguments = [argument.type for argument in legal.arguments[len(self._weights) :]]
-        results = [result.type for result in legal.results]
-        text = write_module(self._target, {"main": legal}, self._options, {"main": self._loading.get("partitioning")})
-        executable = self._engine.load(str(text), "main", arguments, results, self._weights, **self._loading)
-        executable = raising_failures(executable, self._messages)
-        executable = adapt(executable, self._signature, arguments, results[bool(self._messages) :])
-        return on_own_devices(executable, self._signature)

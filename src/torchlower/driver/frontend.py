@@ -1,27 +1,29 @@
 """The stages from a PyTorch program to the IR, in order."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Node
 
+from torchlower.driver.decomposition import for_rules
+from torchlower.dump import dump
 from torchlower.errors import LoweringError
-from torchlower.frontends.pytorch.capture.decompose import Policy, composite_parts
 from torchlower.frontends.pytorch.capture.export import Export, export
 from torchlower.frontends.pytorch.capture.importers import import_export
-from torchlower.frontends.pytorch.capture.operators import resolve
 from torchlower.frontends.pytorch.capture.program import Program, State, Weights
 from torchlower.frontends.pytorch.rules.lowering import lower_program
-from torchlower.frontends.pytorch.rules.registry import DECOMPOSITIONS, has_rule
-from torchlower.ir import Graph
+from torchlower.ir import Graph, Value, ops
+from torchlower.ir.builder import building
 from torchlower.ir.verifier import verify
+from torchlower.options import CompileOptions
+from torchlower.passes.pipeline import run_pipeline
+from torchlower.passes.rewrite import inline
 from torchlower.passes.simplify import simplify
-from torchlower.signature import Signature
-
-Decompositions = Mapping[Any, Callable[..., Any]]
+from torchlower.signature import Signature, Slot
+from torchlower.targets.stablehlo.sharding import CONSTRAINT
+from torchlower.tensors import to_array
 
 
 @dataclass(frozen=True)
@@ -31,21 +33,6 @@ class Function:
     graph: Graph
     signature: Signature
     tensors: Mapping[str, torch.Tensor] = field(default_factory=dict)  # its weights and state, by slot name
-
-
-def by_overload(decompositions: Decompositions | None) -> dict[Any, Callable[..., Any]]:
-    return {overload: function for key, function in (decompositions or {}).items() for overload in resolve([key])}
-
-
-def decomposition_policy(keep: Iterable[Any] = (), decompositions: Decompositions | None = None) -> Policy:
-    """Decomposes what the user asks for, and whatever else has no rule."""
-    kept = resolve(keep or ())
-
-    def is_legal(node: Node) -> bool:
-        """The rule for `conv2d`, say, would hide the `convolution` that the user wants to see."""
-        return has_rule(node) and (not kept or node.target in kept or kept.isdisjoint(composite_parts(node)))
-
-    return Policy(is_legal, by_overload(decompositions), kept, expand_kept=True, fallbacks=DECOMPOSITIONS)
 
 
 def capture(
@@ -70,9 +57,36 @@ def capture(
     return import_export(export(model, args, kwargs, dynamic_shapes, strict), weights, state)
 
 
-def to_function(program: Program, policy: Policy | None = None) -> Function:
-    policy = policy or decomposition_policy()
-    graph, signature = lower_program(program.decomposed(policy), policy.keep)
-    graph = simplify(graph)
+def to_function(program: Program, options: CompileOptions | None = None) -> Function:
+    options = options or CompileOptions()
+    program = for_rules(program, options)
+    dump_aten(program)
+    graph, signature = lower_program(program, options.keep, check_indices=options.check_indices)
+    dump("rules", "ir", graph.__str__)
+    graph = run_pipeline([simplify], graph)
     verify(graph)
-    return Function(graph, signature, program.tensors)
+    function = Function(graph, signature, program.tensors)
+    return _with_constants(function, options.constants) if options.constants else function
+
+
+def dump_aten(program: Program) -> None:
+    dump("aten", "py", lambda: program.graph.python_code("self", verbose=True).src.strip())
+
+
+def _with_constants(function: Function, names: Collection[str]) -> Function:
+    """Turns the named weights into constants, each with a constraint if it is sharded."""
+    signature = function.signature
+    kept = [at for at, slot in enumerate(signature.arguments) if slot.kind != "weight" or slot.name not in names]
+
+    def constant(slot: Slot) -> Value:
+        x = ops.constant(to_array(function.tensors[slot.name]).copy())
+        return ops.custom_call(CONSTRAINT, [x], [x.type], split=slot.split)[0] if slot.split else x
+
+    with building() as builder:
+        values = [builder.argument(s.type) if at in kept else constant(s) for at, s in enumerate(signature.arguments)]
+        builder.graph.requirements = list(function.graph.requirements)
+        builder.graph.size_arguments = {kept.index(at): size for at, size in function.graph.size_arguments.items()}
+        graph = simplify(builder.finish(inline(function.graph, values)))
+    arguments = tuple(signature.arguments[at] for at in kept)
+    tensors = {slot.name: function.tensors[slot.name] for slot in arguments if slot.kind in ("weight", "state")}
+    return Function(graph, replace(signature, arguments=arguments), tensors)

@@ -6,6 +6,7 @@ from typing import IO, Any
 
 from torchlower.errors import LoweringError, needs_extra
 from torchlower.frontends.torch_dialect.reading import parse
+from torchlower.targets.target import Target
 from torchlower.targets.text import Text
 
 # Later versions record that of the builtin dialect, and builds of MLIR older than IREE's then refuse the file.
@@ -13,7 +14,7 @@ _UNIVERSAL_BYTECODE = 0
 
 
 class Operation:
-    def __init__(self, text: Text, target: str) -> None:
+    def __init__(self, text: Text, target: Target) -> None:
         self._text, self._target = text, target
 
     def __str__(self) -> str:
@@ -56,7 +57,7 @@ class Operation:
         return bool(self._parsed("verifying a module").operation.verify())
 
     def write_bytecode(self, file: IO[bytes] | str, desired_version: int | None = None) -> None:
-        if desired_version is None and self._target != "stablehlo":
+        if desired_version is None and not self._target.in_jaxlib:
             desired_version = _UNIVERSAL_BYTECODE
         buffer = io.BytesIO()
         self._parsed("writing bytecode").operation.write_bytecode(buffer, desired_version)
@@ -68,7 +69,7 @@ class Operation:
 
     def _parsed(self, purpose: str) -> Any:
         text = "".join(self._text.chunks(locations=True))
-        if self._target != "stablehlo":
+        if not self._target.in_jaxlib:
             return parse(text, "<module>", purpose)
         with needs_extra("xla", purpose):
             from jax.extend.mlir import ir

@@ -7,13 +7,16 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from torchlower.driver.module import TORCH_DIALECT, Contents, Module
-from torchlower.driver.request import Request
+from torchlower.driver.module import Module
+from torchlower.driver.programs import make_module
 from torchlower.errors import LoweringError
 from torchlower.frontends.pytorch.capture.operators import resolve
 from torchlower.frontends.pytorch.capture.program import Program
 from torchlower.frontends.torch_dialect.reading import read
+from torchlower.options import CompileOptions
+from torchlower.serialization.record import ModuleRecord
 from torchlower.signature import Signature, Slot
+from torchlower.targets.target import get_target
 
 TO_CONTRACT = "torchdynamo-export-to-torch-backend-pipeline"
 PASS_OF_TARGET = {
@@ -85,7 +88,7 @@ def _passes(pipeline: str) -> Iterator[Pass]:
 
 
 def read_module(source: str | bytes, file: str) -> Module:
-    return Request("raw", table={}).module(read(source, file))
+    return make_module(read(source, file), CompileOptions(target="raw", table={}))
 
 
 def print_after(name: str, module: Module) -> None:
@@ -99,34 +102,36 @@ def run_passes(module: Module, passes: Sequence[Pass], print_ir: bool = False) -
         raise LoweringError(reason, "options")
     result = module
     for each in passes:
-        if result.target not in TORCH_DIALECT:
+        if not get_target(result.target).reads_aten:
             raise LoweringError(f"'{each.name}' takes the Torch dialect, but the module is {result.target}", "options")
         result = _run(each, result)
         if print_ir:
             print_after(each.name, result)
-    module.contents = result.contents
+    module.record, module.programs = result.record, result.programs
 
 
 def _run(step: Pass, module: Module) -> Module:
     if step.name == _MATCH_QUANTIZED or not step.flag("decompose-complex-ops"):
         return module
-    contents = module.contents
-    keep = contents.keep | resolve(filter(None, step.options.get("backend-legal-ops", "").split(",")))
-    options = dataclasses.replace(contents.options, infinities=step.flag("allow-non-finites"))
-    return Request(_TARGET_OF_PASS[step.name], keep, options=options).module(_programs(contents))
+    before = module.record.options
+    options = CompileOptions(
+        target=_TARGET_OF_PASS[step.name],
+        keep=before.keep | resolve(filter(None, step.options.get("backend-legal-ops", "").split(","))),
+        assertions=before.assertions,
+        narrow_f64=before.narrow_f64,
+        shape_expressions=before.shape_expressions,
+        infinities=step.flag("allow-non-finites"),
+    )
+    return make_module(module.programs or _read_back(module.record), options)
 
 
-def _programs(contents: Contents) -> Mapping[str, Program]:
+def _read_back(record: ModuleRecord) -> Mapping[str, Program]:
     """A module that was loaded from a file has only its text, which does not say how it is called."""
-    if contents.programs:
-        return contents.programs
     return {
         name: dataclasses.replace(
-            program,
-            signature=_called_like(contents.signatures[name], program.signature),
-            tensors=contents.tensors[name],
+            program, signature=_called_like(record.signatures[name], program.signature), tensors=record.tensors[name]
         )
-        for name, program in read(str(contents.text)).items()
+        for name, program in read(str(record.text)).items()
     }
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from torchlower.frontends.torch_dialect.contract import default_table
+from torchlower.driver.decomposition import default_table
 
 __all__ = ["get_decomposition_table"]
 

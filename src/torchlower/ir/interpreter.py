@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import sympy
 
-from torchlower.errors import UnsupportedError
+from torchlower.errors import ArgumentError, UnsupportedError
 from torchlower.ir import sizes
 from torchlower.ir.graph import Graph, Node, Value
 from torchlower.ir.kernels import KERNELS
@@ -26,7 +26,7 @@ def interpret(graph: Graph, arguments: Arrays) -> list[np.ndarray]:
         symbols[symbol] = (actual[position] - sizes.substitute(offset, symbols)) // scale
     for requirement in graph.requirements:
         if not requirement.substitute(symbols).holds():
-            raise ValueError(str(requirement))
+            raise ArgumentError(str(requirement))
     return _run(graph, arguments, symbols)
 
 
@@ -66,7 +66,7 @@ def _compute(node: Node, operands: Arrays, symbols: Bindings) -> Any:
             return []
         case "assert":
             if not operands[0]:
-                raise ValueError(node["message"])
+                raise ArgumentError(node["message"])
             return []
         case "custom_call":
             raise UnsupportedError(f"the interpreter cannot run the custom call '{node['name']}'")

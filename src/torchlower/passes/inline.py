@@ -1,9 +1,11 @@
 """Replaces composites with their expansions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
+from torchlower.errors import LoweringError
 from torchlower.ir import Graph, Node, Value
-from torchlower.passes.rewrite import Replacement, inline, rewrite
+from torchlower.ir.composites import COMPOSITES
+from torchlower.passes.rewrite import Replacement, copy_node, inline, rewrite
 
 
 def inline_composites(graph: Graph, take_whole: Callable[[Node], bool] = lambda node: node["kept"]) -> Graph:
@@ -13,3 +15,21 @@ def inline_composites(graph: Graph, take_whole: Callable[[Node], bool] = lambda 
         return None
 
     return rewrite(graph, rule)
+
+
+def keep_composites(graph: Graph, names: Collection[str]) -> Graph:
+    """Marks the composites of those names as kept, so that later passes leave them whole."""
+    chosen = {names} if isinstance(names, str) else set(names)
+    if unknown := chosen - COMPOSITES.keys():
+        raise LoweringError(
+            f"there is no composite named {min(unknown)!r}; they are {', '.join(sorted(COMPOSITES))}", "options"
+        )
+
+    def rule(node: Node, operands: list[Value]) -> Replacement:
+        return copy_node(node, operands, kept=True) if node.op == "composite" and node["name"] in chosen else None
+
+    return rewrite(graph, rule) if names else graph
+
+
+def inline_all_composites(graph: Graph) -> Graph:
+    return inline_composites(graph, lambda _: False)

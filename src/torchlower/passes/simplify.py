@@ -110,3 +110,8 @@ def _freeze(attr: Any) -> Hashable:
     if isinstance(attr, np.ndarray):
         return _constant_key(attr)
     return tuple(map(_freeze, attr)) if isinstance(attr, list) else attr
+
+
+def fold_weights(graph: Graph) -> Graph:
+    """Simplifies with no limit on the size of constants, for a graph whose weights are frozen."""
+    return simplify(graph, fold_limit=np.inf)

@@ -1,29 +1,45 @@
 """The callable that stands in for the model."""
 
+import contextlib
 import copy
 import functools
-import threading
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, cast
 
 import torch
 
-from torchlower.engines import Executable
+from torchlower.engines.engine import Executable
+from torchlower.errors import ArgumentError, SizeError
 from torchlower.runtime.arguments import Symbols, as_tensor, bind_sizes, flatten_call
-from torchlower.runtime.in_place import written_arguments
 from torchlower.runtime.interrupts import Uninterrupted
 from torchlower.runtime.resident import ResidentTensors
+from torchlower.runtime.specializations import Specializations
 from torchlower.signature import Signature
 
-CACHED_SIZES = 32  # executables kept for one function, on an engine that compiles for each set of sizes
+_CHECKED_SHAPES = 1024  # to remember, where one executable serves them all
+_RECOMPILED = (
+    "this function has been compiled {count} times, since its engine needs static shapes. Pad the inputs to a few "
+    "shapes, or use an engine that takes dynamic ones"
+)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """An executable in the signature's types, and what its engine can tell of it."""
+
+    run: Executable
+    explain: Callable[[], str] = str
+    profile: Callable[[Sequence[torch.Tensor]], Any] | None = None
+    may_tear: bool = False  # whether a Ctrl-C around `run` could leave some of the writes done
 
 
 class Source(Protocol):
-    """Makes executables that take and give the signature's types."""
+    summary: str  # which operators run where
+    per_size: bool  # whether each set of sizes needs an executable of its own
 
-    per_size: bool
-
-    def __call__(self, symbols: Symbols) -> Executable: ...
+    def __call__(self, symbols: Symbols) -> Loaded: ...
 
 
 class CompiledFunction:
@@ -31,10 +47,9 @@ class CompiledFunction:
 
     def __init__(self, signature: Signature, tensors: Mapping[str, torch.Tensor], source: Source) -> None:
         self.signature = signature
-        self._source = source
         self._inputs = [slot for slot in signature.arguments if slot.kind == "input"]
         self._is_random = any(slot.kind == "key" for slot in signature.arguments)
-        self._written = written_arguments(signature)
+        self._written = signature.written()
         self._updates = sum(slot.kind != "output" for slot in signature.results)
         self._sized = [position for position, slot in enumerate(self._inputs) if slot.size is not None]
         self._numbers = [position for position, slot in enumerate(signature.results) if slot.is_number]
@@ -42,15 +57,17 @@ class CompiledFunction:
         is_flat = len(leaves) == len(signature.inputs) and leaves == signature.positional[: len(leaves)]
         self._flat_arity = len(leaves) if is_flat else None
         self._resident = self._make_resident(tensors)
-        self._compiling = threading.Lock()
-        self._ready: dict[Any, Executable] = {}  # by the inputs' shapes, once those are checked
-        self._executable = functools.lru_cache(CACHED_SIZES)(functools.partial(_compile, source))
-        if not (source.per_size and signature.symbols):
-            self._executable(())
+        self._summary = source.summary
+        # Where one executable serves every call, the source is let go, and the graph and its weights with it.
+        self._only = None if source.per_size and signature.symbols else source({})
+        self._source = None if self._only else source
+        self._specializations: Specializations[Loaded] = (
+            Specializations(capacity=_CHECKED_SHAPES) if self._only else Specializations(_RECOMPILED)
+        )
 
     def _make_resident(self, tensors: Mapping[str, torch.Tensor]) -> ResidentTensors:
         slots = self.signature.arguments
-        return ResidentTensors(slots, [tensors[s.name] for s in slots if s.kind in ("weight", "state")], self._written)
+        return ResidentTensors(slots, [tensors[s.name] for s in slots[: self.signature.resident]], self._written)
 
     def with_tensors(self, tensors: Mapping[str, torch.Tensor]) -> "CompiledFunction":
         """The same compiled code on other weights and state, by slot name."""
@@ -63,65 +80,65 @@ class CompiledFunction:
         results = self.run(args if is_flat else flatten_call(self.signature, args, kwargs))
         return self.signature.outputs.build(iter(results))
 
+    def explain(self) -> str:
+        """Which operators run where, and as which kernels if the engine says so."""
+        loaded = self._only or next(iter(self._specializations), None)
+        return "\n\n".join(filter(None, [self._summary, loaded.explain() if loaded else ""]))
+
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """From one value for each input slot to one for each output slot."""
         tensors = list(map(as_tensor, self._inputs, inputs))
-        executable = self._executable_for(tensors)
+        loaded = self._loaded_for(tensors)
         if self._written or self._resident.locks:
-            results = self._run_locked(executable, inputs, tensors, self._resident.locks)
+            results = self._run_locked(loaded, inputs, tensors, self._resident.locks)
         else:
-            results = self._launch(
-                executable, self._resident.arguments() + tensors if self._resident.tensors else tensors
-            )
+            results = self._launch(loaded, self._resident.arguments() + tensors if self._resident.tensors else tensors)
         for position in self._numbers:
             results[position] = results[position].item()
         return results[self._updates :]
 
-    def _launch(self, executable: Executable, tensors: list[torch.Tensor]) -> list[Any]:
+    def _launch(self, loaded: Loaded, tensors: list[torch.Tensor]) -> list[Any]:
         if self._is_random:
             tensors.append(self._key())
-        return executable(tensors)
+        return loaded.run(tensors)
 
     def _key(self) -> torch.Tensor:
         return torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device="cpu")
 
     def _run_locked(
-        self, executable: Executable, inputs: Sequence[Any], tensors: list[torch.Tensor], locks: Sequence[Any]
+        self, loaded: Loaded, inputs: Sequence[Any], tensors: list[torch.Tensor], locks: Sequence[Any]
     ) -> list[Any]:
         if locks:
             with locks[0]:
-                return self._run_locked(executable, inputs, tensors, locks[1:])
+                return self._run_locked(loaded, inputs, tensors, locks[1:])
         tensors = self._resident.arguments() + tensors
         self._resident.refuse_shared_writes(inputs)
         given = [*self._resident.tensors, *inputs]
-        with Uninterrupted():
-            results = self._launch(executable, tensors)
-            overwritten = []
-            for position, result in self._written.items():
-                if results[result] is given[position]:
-                    overwritten.append(given[position])
-                else:
-                    given[position].detach().copy_(results[result])
-            if overwritten:  # so that autograd notices, as it does after an in-place operator
-                torch.autograd.graph.increment_version(overwritten)
+        is_copied = any(tensors[at] is not given[at] for at in self._written if at < len(self._resident.tensors))
+        with Uninterrupted() if loaded.may_tear or is_copied else contextlib.nullcontext():
+            results = self._launch(loaded, tensors)
+            _write_back([(given[position], results[result]) for position, result in self._written.items()])
         return results
 
-    def _executable_for(self, tensors: Sequence[torch.Tensor]) -> Executable:
+    def _loaded_for(self, tensors: Sequence[torch.Tensor]) -> Loaded:
         shapes = tuple([tensor.shape for tensor in tensors] + [int(tensors[position]) for position in self._sized])
-        executable = self._ready.get(shapes)
-        if executable is None:
-            key = [torch.empty(2, dtype=torch.int32)] if self._is_random else []
+        known = self._specializations.find(shapes)
+        return known or self._specializations.get(shapes, functools.partial(self._specialize, tensors))
+
+    def _specialize(self, tensors: Sequence[torch.Tensor]) -> Loaded:
+        key = [torch.empty(2, dtype=torch.int32)] if self._is_random else []
+        try:
             symbols = bind_sizes(self.signature, [*self._resident.arguments(), *tensors, *key])
-            with self._compiling:
-                if len(self._ready) >= CACHED_SIZES * (1 if self._source.per_size else 32):
-                    self._ready.clear()
-                executable = self._executable(tuple(symbols.items()) if self._source.per_size else ())
-                self._ready[shapes] = executable
-        return executable
+        except ArgumentError as error:
+            raise SizeError(*error.args) from None
+        return self._source(symbols) if self._source else cast(Loaded, self._only)
 
 
-def _compile(source: Source, symbols: tuple[Any, ...]) -> Executable:
-    return source(dict(symbols))
+def _write_back(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    copies = [(old.detach(), new) for old, new in pairs if new is not old]
+    list(itertools.starmap(torch.Tensor.copy_, copies))  # a loop in C, which Ctrl-C cannot split
+    if donated := [old for old, new in pairs if new is old]:  # so that autograd notices, as after an in-place operator
+        torch.autograd.graph.increment_version(donated)
 
 
 class CompiledFunctions:

@@ -1,6 +1,5 @@
 """What one process among several holds and feeds. In a single process, none of this changes anything."""
 
-import sys
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -8,24 +7,28 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from torchlower.engines.engine import default_engine, get_engine
 from torchlower.engines.sharded_tensor import ShardedTensor, become
-from torchlower.errors import ArgumentError, needs_extra
+from torchlower.errors import ArgumentError
 from torchlower.options import MeshAxes, Split
 from torchlower.sharding import Sharding, input_splits
 from torchlower.tensors import CPU, lacks_values
 
+_JOINED: list[Any] = []
+
 
 def mesh_for(axes: MeshAxes, tensors: Iterable[Any]) -> Any:
     """The mesh of the kind of device that the tensors are on. The first one joins the processes."""
-    with needs_extra("xla", "sharding"):
-        from torchlower.engines.xla.mesh import get_mesh
-    return get_mesh(axes, "cuda" if any(getattr(x, "is_cuda", False) for x in tensors) else CPU.type)
+    device_type = "cuda" if any(getattr(x, "is_cuda", False) for x in tensors) else CPU.type
+    mesh = get_engine(default_engine(device_type=device_type, sharded=True)).mesh(axes, device_type)
+    if mesh.processes > 1 and not _JOINED:
+        _JOINED.append(mesh)
+    return mesh
 
 
 def joined_mesh() -> Any:
     """Any mesh over several processes that this one has been part of."""
-    module = sys.modules.get("torchlower.engines.xla.mesh")
-    return module and next((mesh for mesh in module.MESHES.values() if mesh.processes > 1), None)
+    return next(iter(_JOINED), None)
 
 
 def as_whole(mesh: Any, part: Any, split: Split) -> Any:

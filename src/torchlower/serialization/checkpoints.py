@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from torchlower.distributed.training import resident_splits
 from torchlower.engines.sharded_tensor import ShardedTensor, become
 from torchlower.errors import ArgumentError, LoadError
 from torchlower.frontends.pytorch.capture.meta import derived_buffers
@@ -15,7 +14,7 @@ from torchlower.runtime import processes
 from torchlower.runtime.interrupts import Uninterrupted
 from torchlower.serialization import shards
 from torchlower.serialization.weights import listing
-from torchlower.sharding import Sharding, mesh_axes
+from torchlower.sharding import Sharding, mesh_axes, parameter_splits
 from torchlower.tensors import home_device
 
 _STATE = "optimizer.state"
@@ -118,7 +117,9 @@ def load_checkpoint(
 class _Reader:
     def __init__(self, stored: shards.Stored, model: torch.nn.Module, sharding: Sharding | None) -> None:
         self.stored = stored
-        self._splits = {} if sharding is None else resident_splits(sharding, model, {})
+        self._splits = (
+            {} if sharding is None else parameter_splits(sharding, model.named_parameters(remove_duplicate=False))
+        )
         self._mesh = sharding and processes.mesh_for(mesh_axes(sharding), model.parameters())
 
     def key_of(self, names: list[str]) -> str | None:

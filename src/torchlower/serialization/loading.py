@@ -1,4 +1,4 @@
-"""`torchlower.load`."""
+"""Reads a saved module."""
 
 import base64
 import os
@@ -10,33 +10,30 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from torchlower.driver.module import Contents, Module
 from torchlower.errors import LoadError
-from torchlower.options import TARGETS, TargetOptions
+from torchlower.options import CompileOptions
 from torchlower.serialization import envelope
-from torchlower.serialization.entries import Entry
-from torchlower.serialization.saving import STAMP, weights_path
+from torchlower.serialization.record import Entry, ModuleRecord
+from torchlower.serialization.saving import SAVED_OPTIONS, STAMP, weights_path
 from torchlower.serialization.schema import decode_signature, decode_type
 from torchlower.serialization.weights import Checkpoint, Tensors, conformed, open_safetensors, with_checkpoint
 from torchlower.signature import Signature, Slot
+from torchlower.targets.target import TARGETS
 from torchlower.targets.text import Text
 from torchlower.tensors import TORCH_DTYPES
 
 _MALFORMED = (KeyError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError, zlib.error)
 
 
-def load(path: str | os.PathLike[str], *, weights: Checkpoint | None = None) -> Module:
-    """Reads what `Module.save` wrote. It needs none of the model's source, and runs no Python from the file.
-
-    `weights` replace the saved ones: a safetensors file, a sharded checkpoint's index or folder, a state dict, or a
-    list of these in which later ones win.
-    """
+def read_record(path: str | os.PathLike[str], weights: Checkpoint | None) -> ModuleRecord:
     path = Path(path)
     text, description = envelope.unwrap(path)
     try:
-        target, options = description["target"], TargetOptions(**description["options"])
+        options = CompileOptions(
+            target=description["target"], **{key: description["options"][key] for key in SAVED_OPTIONS}
+        )
         functions = {function["name"]: function for function in description["functions"]}
-        if target not in TARGETS or not functions:
+        if options.target not in TARGETS.names() or not functions:
             raise ValueError("it names no known target, or no function")
         signatures = {name: decode_signature(function["signature"]) for name, function in functions.items()}
         entries = {name: _entry(function) for name, function in functions.items()}
@@ -48,7 +45,7 @@ def load(path: str | os.PathLike[str], *, weights: Checkpoint | None = None) -> 
         raise LoadError(f"{path} is damaged: its description cannot be read ({error!r})") from error
     if weights is not None:
         tensors = with_checkpoint(signatures, tensors, weights)
-    return Module(Contents(target, Text([text]), signatures, tensors, options, entries=entries))
+    return ModuleRecord(Text([text]), options, signatures, entries, tensors)
 
 
 def _entry(function: Any) -> Entry:

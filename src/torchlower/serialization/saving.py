@@ -8,21 +8,19 @@ import shutil
 import zlib
 from collections.abc import Hashable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import safetensors.torch
 import torch
 
 from torchlower.errors import LoadError
 from torchlower.serialization import envelope
-from torchlower.serialization.entries import Entry
+from torchlower.serialization.record import ModuleRecord
 from torchlower.serialization.schema import encode_signature, encode_type
 from torchlower.serialization.weights import Tensors, open_safetensors
 from torchlower.tensors import lacks_values
 
-if TYPE_CHECKING:
-    from torchlower.driver.module import Contents
-
+SAVED_OPTIONS = ("assertions", "narrow_f64")
 STAMP = "torchlower.checksum"  # in a weights file's metadata; it pairs the file with its text
 
 
@@ -30,51 +28,49 @@ def weights_path(path: Path) -> Path:
     return path.with_name(f"{path.name.removesuffix('.mlir')}.safetensors")
 
 
-def save(contents: "Contents", path: str | os.PathLike[str]) -> None:
+def save(record: ModuleRecord, path: str | os.PathLike[str]) -> None:
     """Neither file replaces an older one until both are whole."""
     path = Path(path)
-    if not has_external_values(contents):
+    if not has_external_values(record):
         with replacing(path) as draft:
-            _write(draft, self_contained(contents))
+            _write(draft, self_contained(record))
         return
-    keys, stored = _stored(contents.tensors)
+    keys, stored = _stored(record.tensors)
     beside, stamp = weights_path(path), _checksum(stored)
     if beside.exists() and not _is_ours(beside):
         raise FileExistsError(f"the weights would replace {beside}, which `save` did not write; choose another name")
     with replacing(path) as draft, replacing(beside) as weights_draft:
-        _write(draft, _chunks(contents, keys, {"file": beside.name, "checksum": stamp}))
+        _write(draft, _chunks(record, keys, {"file": beside.name, "checksum": stamp}))
         mode = weights_draft.stat().st_mode
         safetensors.torch.save_file(stored, weights_draft, {"format": "pt", STAMP: stamp})
         weights_draft.chmod(mode)  # the library makes a file that only its owner can read
 
 
-def self_contained(contents: "Contents") -> Iterator[str]:
+def self_contained(record: ModuleRecord) -> Iterator[str]:
     """The file's text, with whatever values its weights and state have inside it."""
-    keys, stored = _stored(contents.tensors)
+    keys, stored = _stored(record.tensors)
     packed = base64.b64encode(zlib.compress(safetensors.torch.save(stored), 1)).decode("ascii")
-    return _chunks(contents, keys, {"embedded": packed} if stored else {})
+    return _chunks(record, keys, {"embedded": packed} if stored else {})
 
 
-def has_external_values(contents: "Contents") -> bool:
-    weights = [(f, slot) for f, s in contents.signatures.items() for slot in s.arguments if slot.kind == "weight"]
-    absent = [slot for f, slot in weights if lacks_values(contents.tensors[f][slot.name])]
+def has_external_values(record: ModuleRecord) -> bool:
+    weights = [(f, slot) for f, s in record.signatures.items() for slot in s.arguments if slot.kind == "weight"]
+    absent = [slot for f, slot in weights if lacks_values(record.tensors[f][slot.name])]
     # All that a model on the meta device has is the few buffers that checkpoints leave out.
     return any(slot.checkpoint_names or not absent for _, slot in weights if slot not in absent)
 
 
-def _chunks(contents: "Contents", keys: Mapping[str, Any], values: Mapping[str, str]) -> Iterator[str]:
+def _chunks(record: ModuleRecord, keys: Mapping[str, Any], values: Mapping[str, str]) -> Iterator[str]:
     functions = []
-    for name, signature in contents.signatures.items():
-        entry = contents.entries.get(name) or Entry.of_signature(signature)
-        if contents.target == "stablehlo" and contents.options.assertions and name in contents.functions:
-            entry = entry.with_checks(contents.functions[name].graph, signature)
+    for name, signature in record.signatures.items():
+        entry = record.entries[name]
         function = {"name": name, "signature": encode_signature(signature), "tensors": keys[name]}
         function["argument_types"] = list(map(encode_type, entry.arguments))
         function["result_types"] = list(map(encode_type, entry.results))
         functions.append({**function, "checks": entry.checks, "failures": entry.failures})
-    options = {name: getattr(contents.options, name) for name in ("assertions", "narrow_f64")}
-    description = {"target": contents.target, "options": options, "functions": functions, "values": values}
-    return envelope.wrap(contents.text.chunks(), description)
+    options = {name: getattr(record.options, name) for name in SAVED_OPTIONS}
+    description = {"target": record.options.target, "options": options, "functions": functions, "values": values}
+    return envelope.wrap(record.text.chunks(), description)
 
 
 def _identity(tensor: torch.Tensor) -> Hashable:

@@ -2,7 +2,6 @@
 
 import inspect
 import threading
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,24 +10,28 @@ import numpy as np
 import torch
 
 from torchlower import trees
-from torchlower.distributed.placing import require_xla
 from torchlower.distributed.training import StepSharding
 from torchlower.driver.module import Module
-from torchlower.driver.pipeline import Decompositions
-from torchlower.driver.request import Request
+from torchlower.driver.options import has_f64, options_to_lower, options_to_run, whole_operators
+from torchlower.driver.programs import make_callable, make_module
 from torchlower.errors import ArgumentError
 from torchlower.frontends.pytorch.capture.export import ambient_autocast
 from torchlower.frontends.pytorch.capture.training.hyperparameters import Guard, map_options
 from torchlower.frontends.pytorch.capture.training.trace import Recipe, TracedStep, autograd_nodes, trace_step
-from torchlower.options import TargetOptions
-from torchlower.runtime.compiled import CACHED_SIZES, CompiledFunction
+from torchlower.frontends.pytorch.capture.whole import keeping_whole
+from torchlower.options import CompileOptions, Decompositions
+from torchlower.runtime.compiled import CompiledFunction
 from torchlower.runtime.interrupts import Uninterrupted
+from torchlower.runtime.specializations import Specializations
 from torchlower.sharding import Sharding
 from torchlower.training.snapshot import Snapshot
 
 Batch = tuple[dict[str, trees.Tree], list[str], list[torch.Tensor]]
 
-_MANY_COMPILATIONS = 8
+_RECOMPILED = (
+    "this training step has been compiled {count} times: once for each shape of batch and each Python value in it or "
+    "on the model. Pad batches to a few shapes, and pass numbers as tensors"
+)
 
 
 def train_step(
@@ -43,6 +46,8 @@ def train_step(
     engine_options: Mapping[str, Any] | None = None,
     winograd: bool = True,
     sharding: Sharding | None = None,
+    fallback: str | None = None,
+    check_indices: bool = True,
 ) -> "TrainStep":
     """Compiles `loss_fn(model, *batch)`, its backward pass and `optimizer.step()` into one program.
 
@@ -56,10 +61,17 @@ def train_step(
         raise ArgumentError(f"loss_fn must be a function of (model, *batch), but is a {type(loss_fn).__name__}")
     if max_grad_norm is not None and not max_grad_norm > 0:
         raise ArgumentError(f"max_grad_norm must be positive, but is {max_grad_norm}")
-    request = Request.to_run(engine, None, (), decompositions, TargetOptions(), engine_options)
-    require_xla(sharding, request.target)
-    recipe = Recipe(model, optimizer, loss_fn, max_grad_norm, before_update)
-    return TrainStep(recipe, replace(request, winograd=winograd), sharding)
+    options = options_to_run(
+        engine,
+        examples=list(model.parameters()),
+        engine_options=engine_options,
+        fallback=fallback,
+        sharded=sharding is not None,
+        decompositions=decompositions,
+        winograd=winograd,
+        check_indices=check_indices,
+    )
+    return TrainStep(Recipe(model, optimizer, loss_fn, max_grad_norm, before_update), options, sharding)
 
 
 @dataclass
@@ -78,18 +90,25 @@ class _Variant:
 class TrainStep:
     """Called with a batch, it takes one step and returns what the loss function returned."""
 
-    def __init__(self, recipe: Recipe, request: Request, sharding: Sharding | None) -> None:
+    def __init__(self, recipe: Recipe, options: CompileOptions, sharding: Sharding | None) -> None:
         self._sharding = sharding
         self._placing = None if sharding is None else StepSharding(sharding, recipe.model)
-        self.compilations = 0
-        self._recipe, self._request = recipe, request
+        self._recipe, self._options = recipe, options
         self._positional = _positional_names(recipe.loss_fn)
-        self._number_dtype = _number_dtype(request.target)
+        self._number_dtype = _number_dtype(options)
         self._snapshot: Snapshot | None = None
-        self._variants: list[_Variant] = []
+        self._variants: Specializations[_Variant] = Specializations(_RECOMPILED)
         self._numbers: dict[str, float] = {}
         self._number_tensors: dict[str, torch.Tensor] = {}
         self._lock = threading.RLock()
+
+    @property
+    def compilations(self) -> int:
+        return self._variants.builds
+
+    def explain(self) -> str:
+        """Which operators of the step that was compiled last run where."""
+        return next((variant.function.explain() for variant in self._variants), "No step has been compiled yet.")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         optimizer, batch = self._recipe.optimizer, self._checked_batch(args, kwargs)
@@ -116,13 +135,18 @@ class TrainStep:
         self, /, *args: Any, target: Any = "stablehlo", keep: Iterable[Any] = (), assertions: bool = True, **kwargs: Any
     ) -> Module:
         """The step as portable MLIR. Parameters, buffers, optimizer state and hyperparameters are named arguments."""
-        request = Request.to_lower(target, keep, self._request.decompositions, TargetOptions(assertions))
-        require_xla(self._sharding, request.target)
+        options = options_to_lower(
+            target,
+            keep=keep,
+            sharded=self._sharding is not None,
+            decompositions=self._options.decompositions,
+            assertions=assertions,
+        )
         with self._lock:
-            numbers = {name: _scalar(x, _number_dtype(request.target)) for name, x in self._read_options()[0].items()}
+            numbers = {name: _scalar(x, _number_dtype(options)) for name, x in self._read_options()[0].items()}
             snapshot = Snapshot(self._recipe.model, self._recipe.optimizer)  # with first states of the module's own
-            program = self._trace(snapshot, numbers, self._checked_batch(args, kwargs)).program
-        return request.module({"main": program})
+            program = self._trace(snapshot, numbers, self._checked_batch(args, kwargs), options).program
+        return make_module({"main": program}, options)
 
     def _checked_batch(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Batch:
         if self._recipe.optimizer._optimizer_step_pre_hooks:
@@ -185,27 +209,21 @@ class TrainStep:
                 )
         return variant
 
-    def _trace(self, snapshot: Snapshot, numbers: Mapping[str, torch.Tensor], batch: Batch) -> TracedStep:
-        traced = trace_step(self._recipe, snapshot.tensors, snapshot.states, numbers, batch)
+    def _trace(
+        self, snapshot: Snapshot, numbers: Mapping[str, torch.Tensor], batch: Batch, options: CompileOptions
+    ) -> TracedStep:
+        with keeping_whole(whole_operators(options)):
+            traced = trace_step(self._recipe, snapshot.tensors, snapshot.states, numbers, batch)
         return (
             replace(traced, program=self._placing.place(traced.program, snapshot.states)) if self._placing else traced
         )
 
     def _compile(self, key: Any, snapshot: Snapshot, numbers: Mapping[str, torch.Tensor], batch: Batch) -> _Variant:
-        traced = self._trace(snapshot, numbers, batch)
-        with self._request.reporting(traced.program):
-            function = self._request.compile(traced.program)
+        traced = self._trace(snapshot, numbers, batch, self._options)
+        function = make_callable(traced.program, self._options)
         others = {name: tensor for name, tensor in traced.program.tensors.items() if name not in snapshot.tensors}
         variant = _Variant(key, traced.guards, traced.created, others, function, snapshot, snapshot.layout)
-        self._variants = [variant, *self._variants[: CACHED_SIZES - 1]]
-        self.compilations += 1
-        if self.compilations == _MANY_COMPILATIONS:
-            warnings.warn(
-                f"this training step has been compiled {_MANY_COMPILATIONS} times: once for each shape of batch and "
-                "each Python value in it or on the model. Pad batches to a few shapes, and pass numbers as tensors",
-                stacklevel=4,
-            )
-        return variant
+        return self._variants.add(variant)
 
 
 def _deliver_states(snapshot: Snapshot, function: CompiledFunction, optimizer: torch.optim.Optimizer) -> None:
@@ -216,9 +234,9 @@ def _deliver_states(snapshot: Snapshot, function: CompiledFunction, optimizer: t
             optimizer.state[parameter].update(state)
 
 
-def _number_dtype(target: str) -> torch.dtype:
+def _number_dtype(options: CompileOptions) -> torch.dtype:
     """Eager computes with hyperparameters as Python floats. TOSA has no f64."""
-    return torch.float32 if target == "tosa" else torch.float64
+    return torch.float64 if has_f64(options) else torch.float32
 
 
 def _scalar(number: float, dtype: torch.dtype) -> torch.Tensor:

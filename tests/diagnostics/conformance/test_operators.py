@@ -1,6 +1,6 @@
 """Every OpInfo entry on the interpreter, and a fixed sample of them on each engine.
 
-A new rule needs no new test: the entries that use its operator run it. `python -m sweep` runs all the samples.
+A new rule needs no new test: the entries that use its operator run it. `torchlower conform` runs all the samples.
 """
 
 import fnmatch
@@ -9,6 +9,7 @@ import operator
 import pytest
 import torch
 
+from torchlower.diagnostics.conformance.backends import Backend
 from torchlower.diagnostics.conformance.cases import entries, takes
 from torchlower.diagnostics.conformance.judging import judge
 from torchlower.diagnostics.conformance.results import PASS, SKIPPED
@@ -70,7 +71,7 @@ RUNS = [
 
 @pytest.mark.parametrize(("name", "mode", "backend", "dtype"), RUNS)
 def test_entry_agrees_with_eager(name, mode, backend, dtype):
-    (result,) = judge(name, mode, dtype, [backend], SAMPLES)
+    (result,) = judge(name, mode, dtype, [Backend(backend, portable=True)], SAMPLES)
     if result.status == SKIPPED:
         pytest.skip(result.reason)
     if name in KNOWN_GAPS:

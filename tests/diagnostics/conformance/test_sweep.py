@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from scripts.coverage_page import write_docs
+from torchlower.diagnostics.conformance.backends import Backend
 from torchlower.diagnostics.conformance.comparison import difference
 from torchlower.diagnostics.conformance.judging import judge
 from torchlower.diagnostics.conformance.results import CRASH, PASS, REFUSED, WRONG, Column, Result, Store
@@ -24,12 +25,12 @@ def test_a_large_element_does_not_hide_a_wrong_one(ours):
 @pytest.mark.parametrize("mode", ["forward", "gradient", "dynamic"])
 def test_a_wrong_rule_is_found(mode, monkeypatch):
     monkeypatch.setitem(RULES, torch.ops.aten.cos.default, Rule(ops.sin, False, None))
-    (result,) = judge("sin" if mode == "gradient" else "cos", mode, "float32", ["interpreter"], 2)
+    (result,) = judge("sin" if mode == "gradient" else "cos", mode, "float32", [Backend("interpreter")], 2)
     assert result.status == WRONG
 
 
 def _misbehave(task):
-    for backend in task.backends:
+    for backend in (each.engine for each in task.backends):
         if backend == "xla":
             os._exit(3)
         if backend == "iree":
@@ -40,7 +41,7 @@ def _misbehave(task):
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_crash_or_a_hang_costs_one_result(monkeypatch):
     monkeypatch.setattr(Task, "results", _misbehave)
-    task = Task("add", "forward", "float32", ("interpreter", "xla", "iree", "tosa"), 1)
+    task = Task("add", "forward", "float32", tuple(map(Backend, ("interpreter", "xla", "iree", "tosa"))), 1)
     assert [(result.status, result.reason) for result in run_isolated([task], 1, 3)] == [
         (PASS, ""),
         (CRASH, "the process ended with status 3"),

@@ -5,12 +5,13 @@ import pytest
 import torch
 
 import torchlower
-from torchlower.engines import get_engine
+from tests.helpers import load_text
+from torchlower.engines.engine import get_engine
 from torchlower.errors import LoweringError
 from torchlower.ir import DType, TensorType, ops
 from torchlower.ir.builder import trace
-from torchlower.options import TargetOptions
-from torchlower.targets import linalg
+from torchlower.options import CompileOptions
+from torchlower.targets.target import get_target
 
 COUNT = 1 << 14  # enough for memory to be shared rather than copied
 VECTOR = TensorType((COUNT,), DType.F32)
@@ -18,9 +19,9 @@ RAMP = np.arange(COUNT, dtype=np.float32)
 
 
 def load(function, weights=(), **options):
-    graph = linalg.legalize(trace(function, [VECTOR] * (len(weights) + 1)), TargetOptions())
-    text = str(linalg.write({"main": graph}, TargetOptions()))
-    return get_engine("iree", options).load(text, "main", [VECTOR], [x.type for x in graph.results], weights)
+    graph = get_target("linalg").legalize(trace(function, [VECTOR] * (len(weights) + 1)), CompileOptions())
+    text = str(get_target("linalg").write({"main": graph}, CompileOptions()))
+    return load_text(get_engine("iree", options), text, "main", [VECTOR], [x.type for x in graph.results], weights)
 
 
 @pytest.fixture(scope="module")
@@ -94,5 +95,5 @@ def test_flags_and_devices_pass_through():
 
 def test_a_compiler_failure_carries_its_diagnostic():
     with pytest.raises(LoweringError, match="undeclared SSA value") as raised:
-        get_engine("iree").load("func.func @main() -> i32 { return %0 : i32 }", "main", [], [])
+        load_text(get_engine("iree"), "func.func @main() -> i32 { return %0 : i32 }", "main", [], [])
     assert raised.value.stage == "engine"

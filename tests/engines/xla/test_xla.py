@@ -1,38 +1,16 @@
-import platform
-import resource
 import types
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import torchlower
-from tests.helpers import assert_matches
+from tests.helpers import assert_matches, load_text
 from torchlower.driver.compiler import full_precision_products
-from torchlower.driver.pipeline import capture, to_function
-from torchlower.engines import get_engine
+from torchlower.driver.frontend import capture, to_function
+from torchlower.engines.engine import get_engine
 from torchlower.engines.xla import cluster, cuda
-from torchlower.options import TargetOptions
-from torchlower.targets import stablehlo
-
-
-def outer(a, b):
-    """Its temporaries take 64 MiB."""
-    return (a @ b).relu() @ a
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators are left alone")
-def test_large_temporaries_are_not_faulted_in_on_every_call():
-    a, b = torch.randn(4096, 2), torch.randn(2, 4096)
-    fast = torchlower.compile(outer, (a, b), engine_options={"options": {"xla_cpu_experimental_ynn_fusion_type": ""}})
-    for _ in range(5):  # a span may have to be made again
-        fast(a, b)
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    result = fast(a, b)
-    assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < 1000  # of 16,384 pages
-    assert_matches(result, outer(a, b))
-    with ThreadPoolExecutor(2) as pool:
-        assert_matches(list(pool.map(fast, [a, a], [b, b])), [result, result])
+from torchlower.options import CompileOptions
+from torchlower.targets.target import get_target
 
 
 def test_precision_follows_pytorchs_settings():
@@ -47,22 +25,22 @@ def test_precision_follows_pytorchs_settings():
 
 def test_text_at_full_precision_runs():
     model, x = torch.nn.Sequential(torch.nn.Conv1d(2, 3, 3), torch.nn.Linear(4, 2)), torch.randn(1, 2, 6)
-    options = TargetOptions(full_precision=frozenset({"conv", "dot_general"}))
-    graph = stablehlo.legalize(to_function(capture(model, (x,))).graph, options)
-    text = str(stablehlo.write({"main": graph}, options))
+    options = CompileOptions(full_precision=frozenset({"conv", "dot_general"}))
+    graph = get_target("stablehlo").legalize(to_function(capture(model, (x,))).graph, options)
+    text = str(get_target("stablehlo").write({"main": graph}, options))
     assert text.count("HIGHEST") == 4
-    run = get_engine("xla").load(text, "main", [graph.arguments[0].type], [graph.results[0].type])
+    run = load_text(get_engine("xla"), text, "main", [graph.arguments[0].type], [graph.results[0].type])
     assert_matches(run([x]), model(x))
 
 
-def test_the_gpus_executable_on_a_stand_in_device(monkeypatch):
+def test_the_gpus_executable_on_a_cpu_device(monkeypatch):
     """This checks its arguments and results. Streams and CUDA's memory need a GPU."""
     monkeypatch.setattr(cuda, "xla_device", lambda _: cluster.own_cpu_devices(1)[0])
     x = torch.arange(6)
     module = torchlower.lower(lambda x: x * 2**40, x)
     (argument,), (result,) = module.signature.arguments, module.signature.results
     device = types.SimpleNamespace(type="cuda")
-    run = get_engine("xla").load(str(module), "main", [argument.type], [result.type], device=device)
+    run = load_text(get_engine("xla"), str(module), "main", [argument.type], [result.type], device=device)
     assert torch.equal(run([x])[0], x * 2**40)
 
 

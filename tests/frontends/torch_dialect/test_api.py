@@ -16,12 +16,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import torchlower
 from tests.frontends.torch_dialect.peers import TO_STABLEHLO, as_module, in_torch_mlir, operators_in
-from tests.helpers import assert_matches
+from tests.helpers import assert_matches, load_text
 from torchlower import compiler_utils, fx
 from torchlower.cli import opt
 from torchlower.compiler_utils import OutputType, TorchMlirCompilerError, lower_mlir_module
 from torchlower.compiler_utils import run_pipeline_with_repro_report as run_pipeline
-from torchlower.engines import get_engine
+from torchlower.engines.engine import get_engine
 
 TO_CONTRACT = "torchdynamo-export-to-torch-backend-pipeline"
 MODEL = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(12, 5), torch.nn.GELU())
@@ -33,7 +33,7 @@ def run_on_xla(text, module):
     arguments, results = (
         [slot.type for slot in slots] for slots in (module.signature.arguments, module.signature.results)
     )
-    return get_engine("xla").load(text, "main", arguments, results)([X])
+    return load_text(get_engine("xla"), text, "main", arguments, results)([X])
 
 
 @pytest.mark.parametrize(

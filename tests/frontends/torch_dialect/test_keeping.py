@@ -10,8 +10,8 @@ import torchlower
 from tests.frontends.torch_dialect.peers import as_module, in_torch_mlir, operators_in
 from tests.helpers import assert_matches
 from torchlower import fx
+from torchlower.compiler_utils import OutputType
 from torchlower.extras.fx_decomp_util import get_decomposition_table
-from torchlower.options import TARGETS
 
 aten = torch.ops.aten
 MODEL = as_module(lambda x: F.silu(F.gelu(x.flatten(1), approximate="tanh")))
@@ -56,7 +56,7 @@ def test_operator_is_kept_where_the_model_reaches_it_through_another(target):
     assert_matches(module.compile()(X), model(X))
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", [each.value for each in OutputType])
 def test_misspelt_name_suggests_the_nearest(target):
     with pytest.raises(torchlower.LoweringError, match=r"did you mean 'aten\.flatten\.using_ints'"):
         fx.export_and_import(MODEL, X, output_type=target, backend_legal_ops=["aten.flaten.using_ints"])

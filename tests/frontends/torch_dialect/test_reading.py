@@ -99,7 +99,7 @@ def test_constants_are_read_exactly(dtype, count):
     constant = (torch.randn(count, dtype=torch.complex64 if dtype.is_complex else None) * 50).to(dtype)
     constant[-1] = -torch.inf if dtype.is_floating_point else 0
     written = torchlower.lower(lambda x: torch.cat([x, constant]), torch.ones(1, dtype=dtype), target="raw")
-    (program,) = read_back(written, "").contents.programs.values()
+    (program,) = read_back(written, "").programs.values()
     (node,) = program.graph.find_nodes(op="get_attr")
     torch.testing.assert_close(node.meta["attribute"], constant, rtol=0, atol=0)
 

@@ -22,15 +22,17 @@ from torchlower.diagnostics.conformance.primitive_cases import (
     between,
     given,
 )
-from torchlower.engines import iree
+from torchlower.engines.engine import Code
+from torchlower.engines.iree import compiling
+from torchlower.engines.iree.runtime import Runtime
 from torchlower.errors import ArgumentError
 from torchlower.ir import DType, TensorType, ops
 from torchlower.ir.builder import emit, trace
 from torchlower.ir.primitives import TYPE_RULES
 from torchlower.ir.sizes import SizeSymbol
 from torchlower.ir.verifier import verify
-from torchlower.options import TargetOptions
-from torchlower.targets import linalg
+from torchlower.options import CompileOptions
+from torchlower.targets.target import get_target
 from torchlower.tensors import to_array, to_tensor
 
 UPSTREAM = {"linalg", "tensor", "arith", "math", "scf", "cf", "complex", "func"}
@@ -50,23 +52,17 @@ def variants():
 
 
 def text_of(graph, **options):
-    legal = linalg.legalize(graph, TargetOptions(**options))
+    legal = get_target("linalg").legalize(graph, CompileOptions(**options))
     verify(legal)
-    return str(linalg.write({"main": legal}, TargetOptions(**options)))
-
-
-class StockIree(iree.Engine):
-    """Compiles once, with the flags that the docs give to users of `iree-compile`."""
-
-    def _compile(self, text):
-        host = ["--iree-hal-target-backends=llvm-cpu", "--iree-llvmcpu-target-cpu=host"]
-        exact = ["--iree-input-demote-f64-to-f32=false", "--iree-opt-strip-assertions=false"]
-        return iree._restore(iree._compile(text, [*host, *exact]))
+    return str(get_target("linalg").write({"main": legal}, CompileOptions(**options)))
 
 
 def on_iree(graph):
-    types = ([value.type for value in values] for values in (graph.arguments, graph.results))
-    executable = StockIree().load(text_of(graph), "main", *types)
+    """Compiles once, with the flags that the docs give to users of `iree-compile`."""
+    host = ["--iree-hal-target-backends=llvm-cpu", "--iree-llvmcpu-target-cpu=host"]
+    exact = ["--iree-input-demote-f64-to-f32=false", "--iree-opt-strip-assertions=false"]
+    code = Code(*([value.type for value in values] for values in (graph.arguments, graph.results)), text_of(graph))
+    executable = Runtime("local-task").load(compiling._compile(code.text, [*host, *exact]), code)
     return lambda *arrays: [to_array(result) for result in executable([to_tensor(array) for array in arrays])]
 
 

@@ -5,13 +5,13 @@ import re
 import pytest
 import torch
 
-from tests.helpers import check_against_eager
+from tests.helpers import check_against_eager, load_text
 from torchlower.diagnostics.conformance.primitive_cases import CASES, EMPTY_SIZES, SIZES, STATIC
-from torchlower.engines import get_engine
+from torchlower.engines.engine import get_engine
 from torchlower.ir import DType, TensorType
 from torchlower.ir.verifier import verify
-from torchlower.options import TargetOptions
-from torchlower.targets import stablehlo
+from torchlower.options import CompileOptions
+from torchlower.targets.target import get_target
 from torchlower.tensors import to_array, to_tensor
 
 
@@ -29,13 +29,13 @@ def variants():
 @pytest.mark.parametrize(("case", "dynamic"), list(variants()))
 def test_primitives(case, dynamic):
     graph = case.graph(dynamic)
-    legal = stablehlo.legalize(graph, TargetOptions())
+    legal = get_target("stablehlo").legalize(graph, CompileOptions())
     verify(legal)
-    text = str(stablehlo.write({"main": legal}, TargetOptions()))
+    text = str(get_target("stablehlo").write({"main": legal}, CompileOptions()))
     for symbols in SIZES[:2] + EMPTY_SIZES[:1] * case.empty_ok if dynamic else [STATIC]:
         inputs = case.inputs(symbols)
         types = [TensorType(array.shape, DType.of(array)) for array in inputs]
-        run = get_engine("xla").load(text, "main", types, [result.type for result in legal.results])
+        run = load_text(get_engine("xla"), text, "main", types, [result.type for result in legal.results])
         case.check(graph, inputs, [to_array(result) for result in run([to_tensor(array) for array in inputs])])
 
 

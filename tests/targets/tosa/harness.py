@@ -5,12 +5,13 @@ from collections import Counter
 
 import numpy as np
 
-from torchlower.engines import get_engine
+from tests.helpers import load_text
+from torchlower.engines.engine import get_engine
 from torchlower.ir import DType, TensorType
 from torchlower.ir.builder import trace
 from torchlower.ir.verifier import verify
-from torchlower.options import TargetOptions
-from torchlower.targets import tosa
+from torchlower.options import CompileOptions
+from torchlower.targets.target import get_target
 from torchlower.tensors import to_array, to_tensor
 
 
@@ -19,8 +20,8 @@ def graph_of(function, *arrays):
 
 
 def text_of(graph, **options):
-    options = TargetOptions(**options)
-    return str(tosa.write({"main": tosa.legalize(graph, options)}, options))
+    options = CompileOptions(**options)
+    return str(get_target("tosa").write({"main": get_target("tosa").legalize(graph, options)}, options))
 
 
 def operators_in(text):
@@ -42,12 +43,12 @@ def _raised(array, type):
 
 
 def run(graph, inputs, engine="tosa", **options):
-    options = TargetOptions(**options)
-    legal = tosa.legalize(graph, options)
+    options = CompileOptions(**options)
+    legal = get_target("tosa").legalize(graph, options)
     verify(legal)
-    text = str(tosa.write({"main": legal}, options))
+    text = str(get_target("tosa").write({"main": legal}, options))
     assert set(re.findall(r'"(\w+)\.\w+"\(', text)) <= {"tosa"}
     arguments, results = ([x.type for x in values] for values in (legal.arguments, legal.results))
-    executable = get_engine(engine).load(text, "main", arguments, results)
+    executable = load_text(get_engine(engine), text, "main", arguments, results)
     outputs = executable([to_tensor(_lowered(*pair)) for pair in zip(inputs, arguments, strict=True)])
     return [_raised(to_array(output), x.type) for output, x in zip(outputs, graph.results, strict=True)]

@@ -11,12 +11,12 @@ from torch._dynamo.backends.common import aot_autograd
 
 import torchlower
 from examples.models import MODELS
-from tests.helpers import assert_matches, check_against_eager, gradients, user_programs
+from tests.helpers import assert_matches, check_against_eager, gradients
+from tests.models.programs import PROGRAMS
 from tests.targets.tosa.harness import operators_in
 from torchlower import fx
 from torchlower.compiler_utils import OutputType
 
-CASES = user_programs()
 ENGINES = ["tosa", pytest.param("iree", marks=pytest.mark.slow)]
 
 
@@ -60,22 +60,22 @@ def test_silu_backward_and_flatten(engine):
         assert_matches(module.compile(engine=engine)(*arguments), Model()(*arguments))
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", PROGRAMS)
 def test_user_programs(name):
-    case = CASES[name]()
-    model, args = case["model"], case["args"]
+    case = PROGRAMS[name]()
+    model, args = case.model, case.args
     check_against_eager(model, args, args, engine="tosa")
-    if case["backward"]:
+    if case.has_gradients:
         reference = copy.deepcopy(model)
         compiled = torch.compile(model, backend="torchlower", options={"engine": "tosa"}, fullgraph=True)
         assert_matches(gradients(compiled, model, args), gradients(reference, reference, args))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in CASES if name != "data_dependent_branch_with_weights"])
+@pytest.mark.parametrize("name", PROGRAMS)
 def test_user_programs_on_iree(name):
-    case = CASES[name]()
-    model, args = case["model"], case["args"]
+    case = PROGRAMS[name]()
+    model, args = case.model, case.args
     expected = copy.deepcopy(model)(*copy.deepcopy(args))
     assert_matches(torchlower.lower(model, args, target="tosa").compile(engine="iree")(*args), expected)
 

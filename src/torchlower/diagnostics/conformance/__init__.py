@@ -1,1 +1,1 @@
-"""Compares torchlower with eager PyTorch on PyTorch's own OpInfo database. Run `python -m sweep --help`."""
+"""The conformance suite: any engine against the interpreter on the primitives, and against eager on OpInfo."""

@@ -1,62 +1,29 @@
-"""Ways to run one lowered function."""
+"""An engine, and the route by which the suite reaches it."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-import torch
-
-from torchlower.driver.compiler import Compiler, EngineChoice
-from torchlower.driver.pipeline import Function
-from torchlower.engines import Executable, get_engine
-from torchlower.ir import TensorType
-from torchlower.ir.interpreter import interpret, substitute_attribute
-from torchlower.options import TargetOptions
-from torchlower.passes.checks import assertions_as_result
-from torchlower.runtime.arguments import Symbols
-from torchlower.runtime.boundary import adapt, raising_failures
-from torchlower.runtime.compiled import CompiledFunction, Source
-from torchlower.targets import get_target
-from torchlower.tensors import to_array, to_tensor
-
-BACKENDS = ("interpreter", "xla", "iree", "tosa")
+from torchlower.driver.options import options_to_run, own_target
+from torchlower.driver.programs import compile_program
+from torchlower.frontends.pytorch.capture.program import Program
+from torchlower.options import IR, CompileOptions
+from torchlower.runtime.compiled import CompiledFunction
 
 
-class _Interpreter:
-    per_size = False
+@dataclass(frozen=True)
+class Backend:
+    engine: str
+    portable: bool = False  # whether it runs the text of `lower`, and not what `compile` tunes
+    fallback: str | None = None
 
-    def __init__(self, function: Function) -> None:
-        self._graph = function.graph
+    def options(self) -> CompileOptions:
+        target = own_target(self.engine)
+        is_text = self.portable and target != IR
+        return options_to_run(
+            self.engine, target=target if is_text else None, fallback=self.fallback, check_indices=not is_text
+        )
 
-    def __call__(self, symbols: Symbols) -> Executable:
-        def run(arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-            return [to_tensor(array.copy()) for array in interpret(self._graph, list(map(to_array, arguments)))]
+    def load(self, program: Program) -> CompiledFunction:
+        return compile_program(program, self.options())
 
-        return run
-
-
-class _RefinedByXla:
-    """Hands XLA the dynamic text to refine, where the callable would put the sizes into the IR."""
-
-    per_size = True
-
-    def __init__(self, function: Function) -> None:
-        self._function = function
-
-    def __call__(self, symbols: Symbols) -> Executable:
-        target, options = get_target("stablehlo"), TargetOptions()
-        graph, messages = assertions_as_result(self._function.graph)
-        legal = target.legalize(graph, options)
-        arguments = [TensorType(substitute_attribute(x.shape, symbols), x.dtype) for x in legal.arguments]
-        results = [result.type for result in legal.results]
-        loaded = get_engine("xla").load(str(target.write({"main": legal}, options)), "main", arguments, results)
-        return adapt(raising_failures(loaded, messages), self._function.signature, arguments, results[bool(messages) :])
-
-
-def load(function: Function, backend: str, *, tune: bool = False) -> CompiledFunction:
-    source: Source
-    if backend == "interpreter":
-        source = _Interpreter(function)
-    elif backend == "xla" and function.signature.symbols:
-        source = _RefinedByXla(function)
-    else:
-        source = Compiler(function, EngineChoice(backend, tune=tune), TargetOptions())
-    return CompiledFunction(function.signature, function.tensors, source)
+    def tuned(self) -> "Backend":
+        return replace(self, portable=False)

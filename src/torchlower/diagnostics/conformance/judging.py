@@ -11,13 +11,24 @@ from dataclasses import dataclass
 
 import torch
 
+from torchlower.diagnostics.conformance.backends import Backend
 from torchlower.diagnostics.conformance.cases import NARROW_FLOATS, Case, entries, seeded_cases, takes
 from torchlower.diagnostics.conformance.comparison import Tensors, difference, tolerance_of
 from torchlower.diagnostics.conformance.modes import MODES, Batch, Gradient, UntraceableError
-from torchlower.diagnostics.conformance.results import CRASH, PASS, REFUSED, SEVERITY, SKIPPED, WRONG, Column, Result
+from torchlower.diagnostics.conformance.results import (
+    CRASH,
+    PASS,
+    REFUSED,
+    SEVERITY,
+    SKIPPED,
+    UNSUPPORTED,
+    WRONG,
+    Column,
+    Result,
+)
 from torchlower.errors import LoweringError
 
-ENGINE_SAMPLES = 2
+SAMPLES = 2
 _SAMPLES_IN_A_TRACE = 12
 _MAX_UNTRACEABLE = 6  # samples; an entry is given up if PyTorch traces none of its first ones
 
@@ -29,35 +40,43 @@ class _Verdict:
     reason: str = ""
 
 
-def _verdict_of_error(case: Case, error: Exception) -> _Verdict:
+def outcome_of(error: Exception) -> tuple[str, str]:
+    """The status and the reason."""
     if isinstance(error, UntraceableError):
-        return _Verdict(case, SKIPPED, str(error))
+        return SKIPPED, str(error)
     if isinstance(error, LoweringError):
         problem = error.problems[0]
         reason = f"{problem.location.operator}: {problem.reason}".removeprefix(": ")
-        return _Verdict(case, CRASH if error.stage == "engine" or "rule failed" in reason else REFUSED, reason)
+        if error.stage == "partition":
+            return UNSUPPORTED, reason
+        return CRASH if error.stage in ("engine", "verify") or "rule failed" in reason else REFUSED, reason
     frame = traceback.extract_tb(error.__traceback__)[-1]
-    return _Verdict(case, CRASH, f"{type(error).__name__}: {error} ({os.path.basename(frame.filename)}:{frame.lineno})")
+    return CRASH, f"{type(error).__name__}: {error} ({os.path.basename(frame.filename)}:{frame.lineno})"
 
 
-def _lowered(mode: str, cases: Sequence[Case]) -> list[Batch | _Verdict]:
+def _traced(mode: str, cases: Sequence[Case]) -> list[Batch | _Verdict]:
     """All the cases as one program if that works, and otherwise each on its own."""
     try:
         with contextlib.redirect_stderr(io.StringIO()):  # export prints the graph of whatever it cannot trace
             return [MODES[mode](cases)]
     except Exception as error:
         if len(cases) == 1:
-            return [_verdict_of_error(cases[0], error)]
-    return [item for case in cases for item in _lowered(mode, [case])]
+            return [_Verdict(cases[0], *outcome_of(error))]
+    return [item for case in cases for item in _traced(mode, [case])]
 
 
-def _run(item: Batch | _Verdict, backend: str, tolerance: float) -> list[_Verdict]:
+def _run(mode: str, item: Batch | _Verdict, backend: Backend, tolerance: float) -> list[_Verdict]:
     if isinstance(item, _Verdict):
         return [item]
     try:
         observed = list(zip(item.cases, item.actual(backend), item.expected(), strict=True))
     except Exception as error:
-        return [_verdict_of_error(case, error) for case in item.cases]
+        if len(item.cases) == 1:
+            return [_Verdict(item.cases[0], *outcome_of(error))]
+        alone = [each for case in item.cases for each in _traced(mode, [case])]
+        verdicts = [verdict for each in alone for verdict in _run(mode, each, backend, tolerance)]
+        fails_together = all(verdict.status in (PASS, SKIPPED) for verdict in verdicts)
+        return [_Verdict(item.cases[0], *outcome_of(error))] if fails_together else verdicts
     verdicts = []
     for position, (case, ours, theirs) in enumerate(observed):
         reason = difference(ours, theirs, tolerance, values=case.deterministic)
@@ -91,10 +110,10 @@ def _first_traceable(mode: str, cases: Iterator[Case], count: int) -> list[Batch
     items: list[Batch | _Verdict] = []
     skipped = 0
     while count and skipped < _MAX_UNTRACEABLE and (chosen := list(itertools.islice(cases, count))):
-        lowered = _lowered(mode, chosen)
-        count = sum(isinstance(item, _Verdict) and item.status == SKIPPED for item in lowered)
+        traced = _traced(mode, chosen)
+        count = sum(isinstance(item, _Verdict) and item.status == SKIPPED for item in traced)
         skipped += count
-        items += lowered
+        items += traced
     return items
 
 
@@ -113,25 +132,25 @@ def _summary(name: str, column: Column, verdicts: Iterable[_Verdict], seconds: f
     return Result(name, column, worst.status, reason, len(tried), deterministic, round(seconds, 3))
 
 
-def judge(name: str, mode: str, dtype: str, backends: Sequence[str], limit: int | None = None) -> Iterator[Result]:
-    """One result for each back end, in order. The interpreter runs `limit` samples, and an engine the first two."""
+def judge(
+    name: str, mode: str, dtype: str, backends: Sequence[Backend], samples: int | None = SAMPLES
+) -> Iterator[Result]:
+    """One result for each back end, in order, on so many samples, or on all."""
     start, entry, element_type = _cpu_seconds(), entries()[name], getattr(torch, dtype)
     tolerance = tolerance_of(name, element_type)
     if not takes(entry, element_type, mode == "gradient"):
-        yield from (Result(name, Column(mode, dtype, backend), SKIPPED) for backend in backends)
+        yield from (Result(name, Column(mode, dtype, backend.engine), SKIPPED) for backend in backends)
         return
     cases = seeded_cases(entry, element_type, mode == "gradient")
-    first = min(limit or ENGINE_SAMPLES, ENGINE_SAMPLES)
-    if limit and list(backends) == ["interpreter"]:
-        first = min(limit, _SAMPLES_IN_A_TRACE)
-    head = _first_traceable(mode, cases, first)
+    head = _first_traceable(mode, cases, min(samples or SAMPLES, _SAMPLES_IN_A_TRACE))
+    rest = list(itertools.islice(cases, samples and max(samples - _SAMPLES_IN_A_TRACE, 0)))
     for backend in backends:
-        verdicts = [verdict for item in head for verdict in _run(item, backend, tolerance)]
-        if backend == "interpreter" and any(verdict.status != SKIPPED for verdict in verdicts):
-            rest = itertools.islice(cases, limit and limit - first)
-            while _goes_on(verdicts) and (chosen := list(itertools.islice(rest, _SAMPLES_IN_A_TRACE))):
-                verdicts += [verdict for item in _lowered(mode, chosen) for verdict in _run(item, backend, tolerance)]
-        yield _summary(name, Column(mode, dtype, backend), verdicts, _cpu_seconds() - start)
+        verdicts = [verdict for item in head for verdict in _run(mode, item, backend, tolerance)]
+        for first in range(0, len(rest), _SAMPLES_IN_A_TRACE):
+            if _goes_on(verdicts):
+                items = _traced(mode, rest[first : first + _SAMPLES_IN_A_TRACE])
+                verdicts += [verdict for item in items for verdict in _run(mode, item, backend, tolerance)]
+        yield _summary(name, Column(mode, dtype, backend.engine), verdicts, _cpu_seconds() - start)
         start = _cpu_seconds()
 
 

@@ -1,6 +1,5 @@
-"""Several samples traced as one program, lowered once, and run on any back end."""
+"""Several samples traced as one program, and run on any back end."""
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,10 +11,9 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.export import Dim
 from torch.utils import _pytree as pytree
 
-from torchlower.diagnostics.conformance import backends
+from torchlower.diagnostics.conformance.backends import Backend
 from torchlower.diagnostics.conformance.cases import Case, as_tensors
 from torchlower.diagnostics.conformance.comparison import DETERMINED_PART, Tensors, in_fixed_order
-from torchlower.driver.pipeline import Function, to_function
 from torchlower.errors import LoweringError
 from torchlower.frontends.pytorch.capture.export import export
 from torchlower.frontends.pytorch.capture.importers import import_export, import_graph
@@ -37,9 +35,18 @@ class Forward:
         dynamic_shapes = (shapes,) if self.is_dynamic and any(pytree.tree_leaves(shapes)) else None
         try:
             exported = export(self._program, (inputs,), None, dynamic_shapes)
-        except LoweringError as error:
-            raise UntraceableError(error.problems[0].reason) from error
-        self.functions = [to_function(import_export(exported))]
+        except LoweringError:
+            self._require_plain_export(dynamic_shapes)
+            raise
+        self._captured = import_export(exported)
+
+    def _require_plain_export(self, dynamic_shapes: Any) -> None:
+        """Tells a sample that PyTorch cannot trace from one that only our way of tracing fails on."""
+        module = type("Sample", (torch.nn.Module,), {"forward": lambda _, inputs: self._program(inputs)})()
+        try:
+            torch.export.export(module, ([case.inputs() for case in self.cases],), dynamic_shapes=dynamic_shapes)
+        except Exception as error:
+            raise UntraceableError(f"torch.export cannot trace it: {type(error).__name__}: {error}") from error
 
     def _program(self, inputs: list[list[torch.Tensor]]) -> list[Any]:
         return [pytree.tree_leaves(case(tensors)) for case, tensors in zip(self.cases, inputs, strict=True)]
@@ -55,8 +62,8 @@ class Forward:
     def expected(self) -> list[Tensors]:
         return self._observe(self._program)
 
-    def actual(self, backend: str) -> list[Tensors]:
-        return self._observe(backends.load(self.functions[0], backend))
+    def actual(self, backend: Backend) -> list[Tensors]:
+        return self._observe(backend.load(self._captured))
 
 
 class Dynamic(Forward):
@@ -82,7 +89,7 @@ class Gradient:
             self._observe(self._traced)
         except Exception as error:
             raise UntraceableError(f"AOTAutograd could not trace it: {type(error).__name__}: {error}") from error
-        self.functions: list[Function] = [to_function(import_graph(module, guarded=True)) for module in graphs]
+        self._captured = [import_graph(module, guarded=True) for module in graphs]
 
     def _program(self, inputs: list[list[torch.Tensor]]) -> list[list[torch.Tensor]]:
         """The outputs are copied, or AOTAutograd would leave the gradient of a view to eager."""
@@ -108,8 +115,8 @@ class Gradient:
     def expected(self) -> list[Tensors]:
         return self._observe(self._program)
 
-    def actual(self, backend: str) -> list[Tensors]:
-        self._runners[:] = map(functools.partial(backends.load, backend=backend, tune=True), self.functions)
+    def actual(self, backend: Backend) -> list[Tensors]:
+        self._runners[:] = map(backend.tuned().load, self._captured)
         return self._observe(self._traced)
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 PASS, REFUSED, WRONG, CRASH, SKIPPED = "pass", "refused", "WRONG", "crash", "skipped"
-SEVERITY = (SKIPPED, PASS, REFUSED, CRASH, WRONG)
+UNSUPPORTED = "unsupported"  # it needs an operator that the engine does not claim
+SEVERITY = (SKIPPED, UNSUPPORTED, PASS, REFUSED, CRASH, WRONG)
 
 
 class Column(NamedTuple):
@@ -31,20 +32,20 @@ class Result:
 
     @property
     def counts(self) -> bool:
-        return self.deterministic and self.status != SKIPPED
+        return self.deterministic and self.status not in (SKIPPED, UNSUPPORTED)
 
     @property
     def failed(self) -> bool:
-        return self.status not in (PASS, SKIPPED)
+        return self.status not in (PASS, SKIPPED, UNSUPPORTED)
 
 
 class Store:
     """The last line for an entry and a column is the one that holds."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path | None) -> None:
         self._path = path
         self.results: dict[tuple[str, Column], Result] = {}
-        for line in path.read_text(encoding="utf-8").splitlines() if path.exists() else ():
+        for line in path.read_text(encoding="utf-8").splitlines() if path and path.exists() else ():
             try:
                 fields = json.loads(line)
             except json.JSONDecodeError:  # an interrupted sweep may leave half a line
@@ -54,6 +55,8 @@ class Store:
 
     def add(self, result: Result) -> None:
         self.results[result.entry, result.column] = result
+        if self._path is None:
+            return
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(dataclasses.asdict(result)) + "\n")

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, wait
 
+from torchlower.diagnostics.conformance import primitives
+from torchlower.diagnostics.conformance.backends import Backend
 from torchlower.diagnostics.conformance.judging import judge
 from torchlower.diagnostics.conformance.results import CRASH, Column, Result
 
@@ -19,10 +21,12 @@ class Task:
     entry: str
     mode: str
     dtype: str
-    backends: tuple[str, ...]
+    backends: tuple[Backend, ...]
     samples: int | None
 
     def results(self) -> Iterator[Result]:
+        if self.mode == primitives.MODE:
+            return primitives.judge_primitives(self.entry, self.backends)
         return judge(self.entry, self.mode, self.dtype, self.backends, self.samples)
 
 
@@ -65,7 +69,7 @@ class _Worker:
             reason = f"the process ended with status {self._process.exitcode}"
         self.stop()
         task = self.task
-        return self._advance(Result(task.entry, Column(task.mode, task.dtype, task.backends[0]), CRASH, reason))
+        return self._advance(Result(task.entry, Column(task.mode, task.dtype, task.backends[0].engine), CRASH, reason))
 
     def _advance(self, result: Result) -> Result:
         self.task, self.heard_at = replace(self.task, backends=self.task.backends[1:]), time.monotonic()

@@ -1,40 +1,23 @@
-"""Compiles Linalg, TOSA or Torch-dialect text with IREE in this process, and runs it."""
+"""Runs IREE's bytecode, in PyTorch's own memory where the device is the host."""
 
 import functools
 import itertools
+import os
 import re
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import iree.runtime as hal
 import numpy as np
 import torch
-from iree.compiler.api import Output, Session, Source
 
-from torchlower.engines import Held, cache
-from torchlower.engines.annotations import annotate_main
+from torchlower.engines.engine import Code
+from torchlower.engines.iree.compiling import is_structured
 from torchlower.errors import ArgumentError, LoweringError
-from torchlower.ir import DType, TensorType
+from torchlower.ir import DType
 from torchlower.tensors import to_array, to_tensor
 
-_FLAGS = {
-    "--iree-input-demote-f64-to-f32": "false",
-    "--iree-opt-strip-assertions": "false",
-    "--iree-vm-emit-polyglot-zip": "false",
-}
-# IREE mixes up the sizes and buffers that a structured loop carries. Our Linalg has blocks; these dialects cannot.
-_STRUCTURED_DIALECTS = ("tosa.", "!torch.")
-_STRUCTURED_FLAGS = {
-    "--iree-preprocessing-pass-pipeline": "builtin.module(util.func(iree-top-level-scf-to-cfg))",
-}
-_HOST_FLAGS = {
-    "--iree-hal-target-device": "local",
-    "--iree-hal-local-target-device-backends": "llvm-cpu",
-    "--iree-llvmcpu-target-cpu": "host",
-    "--iree-llvmcpu-debug-symbols": "false",
-}
-_TARGET_FLAGS = {"--iree-hal-target-device", "--iree-hal-target-backends"}
 _ELEMENT_TYPES = {
     DType.BOOL: "BOOL_8",
     DType.F8E4M3: "FLOAT_8_E4M3_FN",
@@ -43,106 +26,35 @@ _ELEMENT_TYPES = {
 }
 _ALIGNMENT = 64  # bytes; IREE reads host memory in place only at such addresses
 _SMALL = 1 << 14  # bytes; a copy of less than this is cheaper than sharing
-_DIAGNOSTIC_LENGTH = 1500  # characters; a diagnostic may print a whole weight
-# IREE cannot pass a hoisted constant and a computed tensor to one argument of a block, and it gives some hoisted
-# constants the wrong size.
-_HOISTING_FAULT = re.compile("type mismatch for bb argument|of resource %__hoisted")
+_FIRST_PROCESS = os.getpid()
+_INHERITED: list[Any] = []  # freeing a parent's device would wait for its threads
 _FAILED_ASSERTION = re.compile(r"FAILED_PRECONDITION; (.*?)(?:; \n|; $|$)", re.DOTALL)
 
 
-class Engine:
-    """`device` is an IREE device URI. `flags` are those of `iree-compile`, and override ours of the same name."""
+class Runtime:
+    def __init__(self, device: str) -> None:
+        self._uri, self.on_host = device, device.startswith("local")
+        _device(device)
 
-    targets = ("linalg-on-tensors", "tosa", "torch")
-    static_only = False
-
-    def __init__(self, flags: Sequence[str] = (), device: str = "local-task") -> None:
-        flags = flags.split() if isinstance(flags, str) else list(flags)
-        given = {flag.partition("=")[0] for flag in flags}
-        driver = device.partition(":")[0]
-        self._on_host = driver.startswith("local")
-        defaults = {**_FLAGS, **(_HOST_FLAGS if self._on_host else {"--iree-hal-target-device": driver})}
-        if given & _TARGET_FLAGS:
-            given |= _TARGET_FLAGS
-        self.flags = [f"{name}={value}" for name, value in defaults.items() if name not in given] + flags
-        self._structured_flags = [f"{name}={value}" for name, value in _STRUCTURED_FLAGS.items() if name not in given]
-        try:
-            self._device = hal.get_device(device)
-        except (ValueError, RuntimeError) as error:
-            raise LoweringError(f"IREE cannot open the device {device!r}: {error}", "engine") from error
-
-    def load(
-        self,
-        text: str,
-        entry: str,
-        arguments: Sequence[TensorType],
-        results: Sequence[TensorType],
-        weights: Sequence[np.ndarray] = (),
-        held: Held | None = None,
-    ) -> "Executable":
-        updates = held.updates if held and self._on_host else {}
-        storage = {len(weights) + at: f"iree.abi.output = {result} : index" for at, result in updates.items()}
-        module = self._compile(annotate_main(text, storage))
-        function = module.lookup_function(entry)
-        if function is None:
-            raise LoweringError(f"the module has no public function '{entry}'", "engine")
-        try:
-            context = hal.VmContext(_instance(), [hal.create_hal_module(_instance(), self._device), module])
-        except (ValueError, RuntimeError, IndexError) as error:
-            raise LoweringError(f"IREE cannot load the module: {error}", "engine") from error
-        # IREE may write over an argument that a program only updates a copy of. Our Linalg gives it no occasion to.
-        memory = _Memory(self._device, self._on_host, lends=not _is_structured(text))
-        return Executable(memory, context, function, results, weights, updates)
-
-    def _compile(self, text: str) -> Any:
-        flags = [*self._structured_flags, *self.flags] if _is_structured(text) else self.flags
-
-        def build() -> Any:
-            try:
-                code = _compile(text, flags)
-            except LoweringError as error:
-                if not _HOISTING_FAULT.search(str(error)):
-                    raise
-                code = _compile(text, [*flags, "--iree-opt-const-expr-hoisting=false"])
-            return _restore(code), lambda: code
-
-        if any("dump" in flag or "print" in flag for flag in flags):
-            return build()[0]
-        return cache.cached([cache.versions("iree-base-compiler", "iree-base-runtime"), *flags, text], build, _restore)
+    def load(self, bytecode: bytes, code: Code) -> "Executable":
+        return Executable(self._uri, bytecode, code)
 
 
-def _is_structured(text: str) -> bool:
-    return any(prefix in text for prefix in _STRUCTURED_DIALECTS)
+def _device(uri: str) -> Any:
+    """A forked child has none of the threads of its parent's devices, so it computes on the calling thread."""
+    if os.getpid() != _FIRST_PROCESS:
+        if not uri.startswith("local"):
+            raise LoweringError(f"a forked process cannot use the IREE device {uri!r}; start it with 'spawn'", "engine")
+        uri = "local-sync"
+    try:
+        return hal.get_device(uri)
+    except (ValueError, RuntimeError) as error:
+        raise LoweringError(f"IREE cannot open the device {uri!r}: {error}", "engine") from error
 
 
 @functools.cache
 def _instance() -> Any:
     return hal.VmInstance()
-
-
-def _restore(code: bytes) -> Any:
-    return hal.VmModule.copy_buffer(_instance(), code)
-
-
-def _compile(text: str, flags: Sequence[str]) -> bytes:
-    diagnostics: list[str] = []
-
-    def record(diagnostic: Any) -> bool:
-        if diagnostic.severity.name == "ERROR":
-            diagnostics.append(f"{diagnostic.message[:_DIAGNOSTIC_LENGTH]} at {diagnostic.location}")
-        return True
-
-    with Session() as session:
-        try:
-            session.set_flags(*flags)
-        except ValueError as error:
-            raise LoweringError(f"IREE refuses its flags: {error}", "engine") from error
-        with session.context.attach_diagnostic_handler(record), session.invocation() as invocation:
-            if not (invocation.parse_source(Source.wrap_buffer(session, text.encode())) and invocation.execute()):
-                raise LoweringError("IREE cannot compile the module:\n" + "\n".join(diagnostics[:3]), "engine")
-            output = Output.open_membuffer()
-            invocation.output_vm_bytecode(output)
-    return bytes(output.map_memory())
 
 
 @functools.cache
@@ -190,22 +102,31 @@ class _Memory:
 
 
 class Executable:
-    def __init__(
-        self,
-        memory: _Memory,
-        context: Any,
-        function: Any,
-        results: Sequence[TensorType],
-        weights: Sequence[np.ndarray],
-        updates: Mapping[int, int],
-    ) -> None:
-        self._overwritten = {result: argument for argument, result in updates.items()}
-        self._memory, self._context, self._function = memory, context, function
-        self._result_types = [result.dtype for result in results]
-        self._weights = [memory.upload(weight, borrow=False) for weight in weights]
-        self._lock = threading.Lock()  # a context runs one call at a time
+    def __init__(self, uri: str, bytecode: bytes, code: Code) -> None:
+        self._uri, self._overwritten = uri, {result: argument for argument, result in code.donated.items()}
+        self._result_types = [result.dtype for result in code.results]
+        # IREE may write over an argument that a program only updates a copy of. Our Linalg gives it no occasion to.
+        self._lends = not is_structured(code.text)
+        self._module = hal.VmModule.copy_buffer(_instance(), bytecode)
+        self._function = self._module.lookup_function(code.entry)
+        if self._function is None:
+            raise LoweringError(f"the module has no public function '{code.entry}'", "engine")
+        self._open()
+        self._weights = [self._memory.upload(weight, borrow=False) for weight in code.weights]
+
+    def _open(self) -> None:
+        device = _device(self._uri)
+        try:
+            self._context = hal.VmContext(_instance(), [hal.create_hal_module(_instance(), device), self._module])
+        except (ValueError, RuntimeError, IndexError) as error:
+            raise LoweringError(f"IREE cannot load the module: {error}", "engine") from error
+        self._memory = _Memory(device, self._uri.startswith("local"), self._lends)
+        self._lock, self._process = threading.Lock(), os.getpid()  # a context runs one call at a time
 
     def __call__(self, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        if self._process != os.getpid():
+            _INHERITED.append((self._context, self._memory))
+            self._open()
         views = [self._memory.upload(to_array(argument), borrow=True) for argument in arguments]
         inputs, outputs = hal.VmVariantList(len(self._weights) + len(views)), hal.VmVariantList(len(self._result_types))
         for view in (*self._weights, *views):

@@ -1,4 +1,4 @@
-"""Arm's TOSA reference model. It validates a module strictly, and then runs it slowly and exactly."""
+"""Drives the reference model's two programs."""
 
 import json
 import re
@@ -15,7 +15,7 @@ from torchlower.errors import ArgumentError, LoweringError
 from torchlower.ir import TensorType
 from torchlower.tensors import to_array, to_tensor
 
-_LEVELS = {"none": "NONE", "8k": "EIGHTK"}
+LEVELS = {"none": "NONE", "8k": "EIGHTK"}
 _STRING = r'"[^"]*"'  # our text escapes a quote as \22
 
 
@@ -32,7 +32,7 @@ def _unquoted(literal: str) -> str:
     return raw.decode(errors="replace")
 
 
-def _with_only(text: str, entry: str) -> str:
+def with_only(text: str, entry: str) -> str:
     """The module with one of its functions, named `main`: the model runs nothing else."""
     headers = list(re.finditer(rf"func\.func @({_STRING}|[\w$.]+)\(", text))
     ends = [header.start() for header in headers[1:]] + [text.rindex("}")]
@@ -45,9 +45,8 @@ def _with_only(text: str, entry: str) -> str:
 
 
 class Executable:
-    def __init__(self, text: str, level: str, results: Sequence[TensorType], weights: Sequence[np.ndarray]) -> None:
+    def __init__(self, text: str, level: str, results: Sequence[TensorType]) -> None:
         self._level, self._results = level, results
-        self._weights = [np.array(weight, order="C") for weight in weights]
         checks = re.findall(rf"torchlower\.check = ({_STRING}), torchlower\.code = (\d+)", text)
         self._messages = {code: _unquoted(message) for message, code in checks}
         self._directory = tempfile.TemporaryDirectory(prefix="torchlower-tosa-")
@@ -76,7 +75,7 @@ class Executable:
             raise LoweringError(f"the module is not valid TOSA 1.0 at level {self._level}:\n{failure}", "engine")
 
     def __call__(self, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        arrays = [*self._weights, *map(to_array, arguments)]
+        arrays = list(map(to_array, arguments))
         inputs = [f"TosaInput_{at}" for at in range(len(arrays))]
         outputs = [f"TosaOutput_{at}" for at in range(len(self._results))]
         with tempfile.TemporaryDirectory(dir=self._folder) as name:
@@ -91,7 +90,7 @@ class Executable:
                 "ofm_file": [f"{tensor}.npy" for tensor in outputs],
             }
             (folder / "desc.json").write_text(json.dumps(description))
-            options = ["--test_desc=./desc.json", f"--tosa_level={_LEVELS[self._level]}", "--terminate_early"]
+            options = ["--test_desc=./desc.json", f"--tosa_level={LEVELS[self._level]}", "--terminate_early"]
             if failure := _run_tool("tosa_reference_model", *options, folder=folder):
                 raise self._explained(failure)
             results = zip(outputs, self._results, strict=True)
@@ -112,23 +111,3 @@ def _read(path: Path, type: TensorType) -> np.ndarray:
     elements = data[10 + int.from_bytes(data[8:10], "little") :]
     stored = np.dtype(f"i{len(elements) // type.numel}") if type.dtype.is_integer else type.dtype.numpy
     return np.frombuffer(elements, stored).astype(type.dtype.numpy).reshape(type.shape)
-
-
-class Engine:
-    targets: tuple[str, ...] = ("tosa",)
-    static_only = True
-
-    def __init__(self, level: str = "none") -> None:
-        if level not in _LEVELS:
-            raise ValueError(f"unknown TOSA level {level!r}; the levels are {', '.join(_LEVELS)}")
-        self._level = level
-
-    def load(
-        self,
-        text: str,
-        entry: str,
-        arguments: Sequence[TensorType],
-        results: Sequence[TensorType],
-        weights: Sequence[np.ndarray] = (),
-    ) -> Executable:
-        return Executable(_with_only(text, entry), self._level, results, weights)

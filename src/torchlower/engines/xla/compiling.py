@@ -25,7 +25,7 @@ def compile_text(
     devices: Sequence[Any],
     options: Mapping[str, Any],
 ) -> Any:
-    """`updates` says which result may be written over which argument."""
+    """`updates` has the result that may alias each donated argument."""
     client, options = devices[0].client, {**_OPTIONS, **options}
     aliases = {argument: f"tf.aliasing_output = {result} : i32" for argument, result in updates.items()}
     assignment = [[device.id for device in devices]]

@@ -1,24 +1,21 @@
 """Runs an executable on one CPU device, in PyTorch's own memory."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import torch
 
-from torchlower.engines import Held
 from torchlower.engines.xla.memory import Shared, abandon, from_buffer, readable, to_buffer, writable
-from torchlower.engines.xla.scratch import Scratch
 
 
 class HostExecutable:
-    def __init__(self, loaded: Any, device: Any, weights: list[Any], is_wide: bool, held: Held) -> None:
+    def __init__(
+        self, loaded: Any, device: Any, weights: list[Any], is_wide: bool, resident: int, donated: Mapping[int, int]
+    ) -> None:
         self._loaded, self._device, self._weights, self._is_wide = loaded, device, weights, is_wide
-        self._resident = held
-        sizes = loaded.get_compiled_memory_stats()
-        results = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-        self._scratch = Scratch.for_call(sizes.temp_size_in_bytes, results)
-        self._bound: tuple[list[int], list[Shared | None]] = [], []  # the held tensors' addresses and buffers
+        self._resident, self._donated = resident, donated
+        self._bound: tuple[list[int], list[Shared | None]] = [], []  # the resident tensors' addresses and buffers
 
     def __call__(self, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         if not self._is_wide:
@@ -27,32 +24,29 @@ class HostExecutable:
             return self._run(arguments)
 
     def _run(self, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        device, count, buffers = self._device, self._resident.count, list(self._weights)
+        device, count, buffers = self._device, self._resident, list(self._weights)
         if count:
             shared = self._share(arguments[:count])
             buffers += [s.buffer if s else to_buffer(x, device) for s, x in zip(shared, arguments, strict=False)]
         for argument in arguments[count:]:
             buffers.append(to_buffer(argument, device))
-        if self._resident.updates:
+        if self._donated:
             return self._overwrite(arguments, shared, buffers)
         return [from_buffer(shards[0]) for shards in self._execute(buffers)]
 
     def _execute(self, buffers: list[Any]) -> Any:
-        if self._scratch is None:
-            return self._loaded.execute_sharded(buffers).disassemble_into_single_device_arrays()
-        with self._scratch:
-            return self._loaded.execute_sharded(buffers).disassemble_into_single_device_arrays()
+        return self._loaded.execute_sharded(buffers).disassemble_into_single_device_arrays()
 
     def _share(self, tensors: Sequence[torch.Tensor]) -> list[Shared | None]:
         addresses, shared = self._bound
         if addresses != [Shared.losses, *map(torch.Tensor.data_ptr, tensors)]:
-            updates = self._resident.updates
+            updates = self._donated
             shared = [(writable if at in updates else readable)(x, self._device) for at, x in enumerate(tensors)]
             self._bound = [Shared.losses, *map(torch.Tensor.data_ptr, tensors)], shared
         return shared
 
     def _overwrite(self, arguments: Sequence[torch.Tensor], shared: list[Any], buffers: list[Any]) -> list[Any]:
-        donated = [(at, result) for at, result in self._resident.updates.items() if shared[at]]
+        donated = [(at, result) for at, result in self._donated.items() if shared[at]]
         try:
             results = self._execute(buffers)
             for at, result in donated:

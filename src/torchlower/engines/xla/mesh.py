@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from jax.sharding import NamedSharding, PartitionSpec
 
-from torchlower.engines import Held
 from torchlower.engines.sharded_tensor import Box, ShardedTensor
 from torchlower.engines.xla import cluster, cuda
 from torchlower.engines.xla.memory import from_buffer
@@ -171,8 +170,10 @@ class _Parts:
 class MeshExecutable:
     """A sharded tensor stays on the devices. Any other is whole, and is sharded for each call."""
 
-    def __init__(self, loaded: Any, mesh: Mesh, weights: list[Any], layout: Partitioning, held: Held) -> None:
-        self._loaded, self._mesh, self._weights, self._resident = loaded, mesh, weights, held
+    def __init__(
+        self, loaded: Any, mesh: Mesh, weights: list[Any], layout: Partitioning, donated: Mapping[int, int]
+    ) -> None:
+        self._loaded, self._mesh, self._weights, self._donated = loaded, mesh, weights, donated
         self._splits, self._result_splits = layout.arguments[len(weights) :], dict(enumerate(layout.results))
 
     def _array(self, x: torch.Tensor, split: Split) -> Any:
@@ -185,7 +186,7 @@ class MeshExecutable:
 
     def __call__(self, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         mesh, arrays = self._mesh, list(map(self._array, arguments, self._splits))
-        replaced = {result: arguments[argument] for argument, result in self._resident.updates.items()}
+        replaced = {result: arguments[argument] for argument, result in self._donated.items()}
         with launching(mesh):
             results = self._loaded.execute_sharded(self._weights + arrays).disassemble_into_single_device_arrays()
             jax.block_until_ready(results)

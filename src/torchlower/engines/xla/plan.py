@@ -3,13 +3,10 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
 
-from torchlower.engines import Plan
+from torchlower.engines.engine import Code, Plan
 from torchlower.engines.xla import cluster
 from torchlower.engines.xla.compiling import compile_text
-from torchlower.ir import TensorType
-from torchlower.options import MeshAxes
 
 _COLLECTIVE = re.compile(r" (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(")
 _OPTIONS = {
@@ -18,9 +15,9 @@ _OPTIONS = {
 }
 
 
-def plan(text: str, entry: str, arguments: Sequence[TensorType], updates: Mapping[int, int], mesh: MeshAxes) -> Plan:
-    devices = cluster.own_cpu_devices(math.prod(size for _, size in mesh))
-    loaded = compile_text(text, entry, [argument.shape for argument in arguments], updates, devices, _OPTIONS)
+def plan(code: Code) -> Plan:
+    devices = cluster.own_cpu_devices(math.prod(size for _, size in code.partitioning.mesh) if code.partitioning else 1)
+    loaded = compile_text(code.text, code.entry, [x.shape for x in code.arguments], code.donated, devices, _OPTIONS)
     memory, collectives = loaded.get_compiled_memory_stats(), _COLLECTIVE.findall(loaded.hlo_modules()[0].to_string())
     return Plan(
         len(devices),

@@ -28,7 +28,7 @@ from torchlower.frontends.torch_dialect.vocabulary import BOOL, FLOAT, INT, requ
 from torchlower.ir import Size, sizes
 from torchlower.ir.requirements import COMPARISON_OF
 from torchlower.ir.sizes import SizeSymbol
-from torchlower.options import TargetOptions
+from torchlower.options import CompileOptions
 from torchlower.signature import Slot
 from torchlower.targets.text import Text, quote, symbol
 from torchlower.targets.writer import SSA, declared, listed, types_of
@@ -39,8 +39,8 @@ _ITEMS = (aten._local_scalar_dense.default, aten.item.default)
 _SCALAR_OVERLOADS = {"Tensor": "Scalar", "Tensor_mode": "Scalar_mode"}
 
 
-def write(programs: Mapping[str, Program], target: str, keep: frozenset[OpOverload], options: TargetOptions) -> Text:
-    spellings = {each: spelling for each, spelling in SPELLINGS.items() if target == "torch" and each not in keep}
+def write(programs: Mapping[str, Program], options: CompileOptions, *, in_contract: bool) -> Text:
+    spellings = {each: spelling for each, spelling in SPELLINGS.items() if in_contract and each not in options.keep}
     writer = _FunctionWriter(spellings, options)
     writer.line("module {")
     with writer.indented(), outside_tracing():
@@ -67,7 +67,7 @@ def _example_sizes(program: Program) -> list[Any]:
 
 
 class _FunctionWriter(OperationWriter):
-    def __init__(self, spellings: Mapping[Any, Spelling], options: TargetOptions) -> None:
+    def __init__(self, spellings: Mapping[Any, Spelling], options: CompileOptions) -> None:
         super().__init__()
         self._spellings, self._options = spellings, options
         self._sizes = Sizes()

@@ -1,6 +1,22 @@
 """Linalg on tensors, in upstream dialects only."""
 
-from torchlower.targets.linalg.legalization import legalize
-from torchlower.targets.linalg.module import write
+from collections.abc import Mapping
 
-__all__ = ["legalize", "write"]
+from torchlower.ir import Graph
+from torchlower.options import CompileOptions
+from torchlower.passes.pipeline import Pipeline
+from torchlower.targets.linalg.legalization import pipeline
+from torchlower.targets.linalg.module import write
+from torchlower.targets.target import Target
+from torchlower.targets.text import Text
+
+
+class Linalg(Target):
+    name = "linalg-on-tensors"
+    aliases = ("linalg",)
+
+    def pipeline(self, options: CompileOptions) -> Pipeline:
+        return pipeline(options)
+
+    def write(self, functions: Mapping[str, Graph], options: CompileOptions) -> Text:
+        return write(functions, options)

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from torchlower.ir import DType, Size, TensorType, sizes
 from torchlower.ir.sizes import SizeSymbol
-from torchlower.options import TargetOptions
+from torchlower.options import CompileOptions
 from torchlower.targets.linalg.blocks import BlockWriter
 from torchlower.targets.linalg.scalars import ScalarWriter, scalar_type, type_of
 from torchlower.targets.text import Text
@@ -94,7 +94,7 @@ class Body(ScalarWriter):
 class Module:
     """What the functions of one module share."""
 
-    options: TargetOptions
+    options: CompileOptions
     names: set[str]
     text: Text = field(default_factory=Text)
     declarations: dict[tuple[str, str], str] = field(default_factory=dict)  # (custom call, signature) -> its function

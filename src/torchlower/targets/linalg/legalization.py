@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Mapping
 
-from torchlower.ir import DType, Graph, Node, Value, ops, sizes
+from torchlower.ir import DType, Node, Value, ops, sizes
 from torchlower.ir.builder import emit
 from torchlower.ir.primitives import ELEMENTWISE, free_axes
-from torchlower.options import TargetOptions
+from torchlower.options import CompileOptions
 from torchlower.passes.inline import inline_composites
+from torchlower.passes.pipeline import Pass, Pipeline
 from torchlower.passes.positions import positions_by_reductions
 from torchlower.passes.quantized import lower_quantized
-from torchlower.passes.rewrite import Replacement, copy_node, rewrite
+from torchlower.passes.rewrite import Replacement, copy_node
 from torchlower.passes.simplify import simplify
 from torchlower.passes.split_complex import split_complex
 from torchlower.passes.weight_layout import contract_weights_last
@@ -23,11 +24,19 @@ _BLOCK = 1 << 10
 Forms = Mapping[str, Callable[..., Replacement]]
 
 
-def legalize(graph: Graph, options: TargetOptions) -> Graph:
-    graph = rewrite(split_complex(inline_composites(lower_quantized(graph))), _compute_in_f32, stage="linalg")
-    graph = simplify(rewrite(graph, _expand, stage="linalg"))
-    # Simplifying may fold a complex result into a constant, and would undo the named operations' forms.
-    return rewrite(guard_uniform_sums(contract_weights_last(split_complex(graph))), _name, stage="linalg")
+def pipeline(options: CompileOptions) -> Pipeline:
+    return [
+        lower_quantized,
+        inline_composites,
+        split_complex,
+        Pass.of_rules("compute_in_f32", _compute_in_f32, stage="linalg"),
+        Pass.of_rules("expand_for_linalg", _expand, stage="linalg"),
+        simplify,
+        split_complex,  # simplifying may fold a complex result into a constant
+        contract_weights_last,
+        guard_uniform_sums,
+        Pass.of_rules("name_operations", _name, stage="linalg"),  # simplifying would undo these forms
+    ]
 
 
 def _is_narrow(dtype: DType) -> bool:

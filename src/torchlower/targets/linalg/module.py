@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from torchlower.ir import Graph, Node
 from torchlower.ir.sizes import SizeSymbol
-from torchlower.options import TargetOptions
+from torchlower.options import CompileOptions
 from torchlower.targets.assertions import plan_sizes
 from torchlower.targets.linalg import control, movement, named, pointwise, searches  # noqa: F401  (they fill the table)
 from torchlower.targets.linalg.function import FunctionWriter, Module, Tensor
@@ -16,13 +16,13 @@ from torchlower.targets.writer import SSA, attribute, declared, listed, types_of
 _PREDICATES = {"==": "eq", "!=": "ne", "<=": "sle"}
 
 
-def write(functions: Mapping[str, Graph], options: TargetOptions) -> Text:
+def write(functions: Mapping[str, Graph], options: CompileOptions) -> Text:
     module = Module(options, set(functions))
     for name, graph in functions.items():
         w, arguments = FunctionWriter(module), _arguments(graph)
         w.varying.update(arguments)
         if _has_updates(graph):
-            w.borrowed.update(x for at, x in enumerate(arguments) if at not in options.overwritten)
+            w.borrowed.update(x for at, x in enumerate(arguments) if at not in options.donated)
         _find_sizes(w, graph, arguments)
         _define(w, symbol(name), graph, arguments)
         assert not w.outer_symbols, f"no argument gives the sizes {listed(w.outer_symbols)}"

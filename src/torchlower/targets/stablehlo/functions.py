@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from torchlower.ir import Graph, Node, sizes
 from torchlower.ir.sizes import SizeSymbol
-from torchlower.options import Partitioning, TargetOptions
+from torchlower.options import CompileOptions, Partitioning
 from torchlower.targets.stablehlo import sharding
 from torchlower.targets.stablehlo.exactness import divisions_before_a_step
 from torchlower.targets.stablehlo.operations import Operands, OperationWriter
@@ -15,13 +15,11 @@ from torchlower.targets.text import Text, quote, symbol
 from torchlower.targets.writer import SSA, attribute, declared, listed, tensor_type, types_of
 
 
-def write(
-    functions: Mapping[str, Graph], options: TargetOptions, partitionings: Mapping[str, Partitioning | None] = {}
-) -> Text:
-    writer = _FunctionWriter(options)
+def write(functions: Mapping[str, Graph], options: CompileOptions) -> Text:
+    writer, partitionings = _FunctionWriter(options), options.partitionings
     writer.line("module {")
     with writer.indented():
-        for mesh in {each.mesh for each in partitionings.values() if each}:
+        for mesh in {each.mesh for each in partitionings.values()}:
             writer.line(sharding.mesh(mesh))
         for name, graph in functions.items():
             writer.function(name, graph, partitioning=partitionings.get(name))
@@ -51,7 +49,7 @@ def _symbols_of(graph: Graph) -> list[SizeSymbol]:
 
 
 class _FunctionWriter(OperationWriter):
-    def __init__(self, options: TargetOptions) -> None:
+    def __init__(self, options: CompileOptions) -> None:
         super().__init__(options.full_precision)
         self._options = options
         self._expansions = 0

@@ -1,21 +1,22 @@
 """Expresses the primitives that StableHLO lacks in those that it has."""
 
-from torchlower.ir import Graph, Node, Value, ops, sizes
+from torchlower.ir import Node, Value, ops, sizes
 from torchlower.ir.primitives import identity_of
-from torchlower.options import TargetOptions
+from torchlower.options import CompileOptions
 from torchlower.passes.erf import erf_from_arithmetic
 from torchlower.passes.inline import inline_composites
 from torchlower.passes.pad_to_bounds import pad_to_bounds
+from torchlower.passes.pipeline import Pass, Pipeline
 from torchlower.passes.positions import positions_by_reductions
 from torchlower.passes.quantized import lower_quantized
-from torchlower.passes.rewrite import Replacement, rewrite
+from torchlower.passes.rewrite import Replacement
 from torchlower.passes.simplify import simplify
 from torchlower.passes.split_complex import split_complex
 
 
-def legalize(graph: Graph, options: TargetOptions) -> Graph:
-    graph = pad_to_bounds(split_complex(inline_composites(lower_quantized(graph))))
-    return simplify(rewrite(graph, _expand, stage="stablehlo"))
+def pipeline(options: CompileOptions) -> Pipeline:
+    expand = Pass.of_rules("expand_for_stablehlo", _expand, stage="stablehlo")
+    return [lower_quantized, inline_composites, split_complex, pad_to_bounds, expand, simplify]
 
 
 def _expand(node: Node, operands: list[Value]) -> Replacement:

@@ -1,6 +1,22 @@
-"""TOSA 1.0 in its base profiles. `legalize` expresses what TOSA lacks in what it has, and `write` prints that."""
+"""TOSA 1.0 in its base profiles. The pipeline expresses what TOSA lacks in what it has."""
 
-from torchlower.targets.tosa.pipeline import legalize
+from collections.abc import Mapping
+
+from torchlower.ir import Graph
+from torchlower.options import CompileOptions
+from torchlower.passes.pipeline import Pipeline
+from torchlower.targets.target import Target
+from torchlower.targets.text import Text
+from torchlower.targets.tosa import pipeline
 from torchlower.targets.tosa.writer import write
 
-__all__ = ["legalize", "write"]
+
+class Tosa(Target):
+    name = "tosa"
+    has_f64 = False
+
+    def pipeline(self, options: CompileOptions) -> Pipeline:
+        return pipeline.pipeline(options)
+
+    def write(self, functions: Mapping[str, Graph], options: CompileOptions) -> Text:
+        return write(functions, options)

@@ -1,13 +1,15 @@
 """The order of the rewrites. Each may use what later ones remove, but nothing that earlier ones did."""
 
-from torchlower.ir import Graph, Node, TensorType, Value, ops
+from torchlower.ir import Graph, TensorType, Value, ops
 from torchlower.ir.builder import building
 from torchlower.ir.composites import is_composite
-from torchlower.options import TargetOptions
-from torchlower.passes.inline import inline_composites
+from torchlower.options import CompileOptions
+from torchlower.passes.checks import drop_assertions
+from torchlower.passes.inline import inline_all_composites
 from torchlower.passes.layout import channels_last
+from torchlower.passes.pipeline import Pass, Pipeline
 from torchlower.passes.quantized import integer_contractions, pack_nibbles
-from torchlower.passes.rewrite import Replacement, inline, remove_dead_nodes, rewrite
+from torchlower.passes.rewrite import inline, remove_dead_nodes
 from torchlower.passes.simplify import simplify
 from torchlower.passes.split_complex import split_complex
 from torchlower.targets.tosa.bitcasts import read_signs
@@ -25,30 +27,53 @@ from torchlower.targets.tosa.widening import widen
 from torchlower.targets.tosa.wrapping import remove_unsigned
 
 
-def legalize(graph: Graph, options: TargetOptions) -> Graph:
-    require_static(graph)
-    graph = lower_composites(wrap_custom_calls(graph))
-    graph = _pair_complex_boundary(split_complex(graph))
-    graph = channels_last(simplify(unroll_loops(graph)))
-    if any(is_composite(node, "quantize", "dequantize") for node in graph.walk()):
-        graph = use_integer_operators(integer_contractions(simplify(graph)))
-    graph = remove_empty_tensors(inline_composites(pack_nibbles(graph), lambda _: False))
+def pipeline(options: CompileOptions) -> Pipeline:
+    return [
+        _require_static,
+        wrap_custom_calls,
+        lower_composites,
+        split_complex,
+        _pair_complex_boundary,
+        unroll_loops,
+        simplify,
+        channels_last,
+        _quantized_as_integers,
+        pack_nibbles,
+        inline_all_composites,
+        remove_empty_tensors,
+        _tidy,
+        read_signs,
+        Pass.of(narrow_doubles, consent=options.narrow_f64),
+        expand,
+        _tidy,
+        widen,
+        remove_unsigned,
+        _tidy,
+        narrow_longs,
+        simplify,
+        expand_floats,
+        confine_indices,
+        *([] if options.assertions else [drop_assertions]),
+        limit_ranks,
+        _tidy,
+        select_operators,
+        simplify,
+    ]
 
-    graph = narrow_doubles(read_signs(_tidy(graph)), options.narrow_f64)
-    graph = widen(_tidy(expand(graph)))
-    graph = narrow_longs(_tidy(remove_unsigned(graph)))
-    graph = confine_indices(expand_floats(simplify(graph)))
-    if not options.assertions:
-        graph = rewrite(graph, _drop_assertion)
-    return simplify(select_operators(_tidy(limit_ranks(graph))))
+
+def _require_static(graph: Graph) -> Graph:
+    require_static(graph)
+    return graph
+
+
+def _quantized_as_integers(graph: Graph) -> Graph:
+    if not any(is_composite(node, "quantize", "dequantize") for node in graph.walk()):
+        return graph
+    return use_integer_operators(integer_contractions(simplify(graph)))
 
 
 def _tidy(graph: Graph) -> Graph:
     return simplify(fold_constants(simplify(graph)))
-
-
-def _drop_assertion(node: Node, operands: list[Value]) -> Replacement:
-    return [] if node.op == "assert" else None
 
 
 def _pair_complex_boundary(graph: Graph) -> Graph:

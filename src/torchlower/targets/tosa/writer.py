@@ -8,7 +8,7 @@ import numpy as np
 
 from torchlower.errors import UnsupportedError
 from torchlower.ir import DType, Graph, Node, TensorType
-from torchlower.options import TargetOptions
+from torchlower.options import CompileOptions
 from torchlower.targets.text import Text, quote, symbol
 from torchlower.targets.tosa.operators import INT32_MAX, Verbatim
 from torchlower.targets.writer import SSA, Writer, attribute, declared, listed, tensor_type, types_of
@@ -105,7 +105,7 @@ class TosaWriter(Writer):
         return results
 
 
-def write(functions: Mapping[str, Graph], options: TargetOptions) -> Text:
+def write(functions: Mapping[str, Graph], options: CompileOptions) -> Text:
     writer = TosaWriter()
     extensions = sorted(set().union(*map(extensions_of, functions.values())))
     writer.line(f"module attributes {{torchlower.tosa_extensions = {attribute(extensions)}}} {{")

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from tests.special_values import differences, special_cases
-from torchlower.diagnostics.conformance import backends
+from torchlower.diagnostics.conformance.backends import Backend
 from torchlower.diagnostics.conformance.comparison import difference
-from torchlower.driver.pipeline import capture, to_function
+from torchlower.driver.frontend import capture
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -83,6 +83,6 @@ def test_mixed_types(name):
     def program(operands):
         return [function(operands[a], operands.get(b, b)) for a, b in keys]
 
-    ours = backends.load(to_function(capture(program, (OPERANDS,))), "interpreter")(OPERANDS)
+    ours = Backend("interpreter", portable=True).load(capture(program, (OPERANDS,)))(OPERANDS)
     found = {key: difference([a], [b], 1e-3) for key, a, b in zip(keys, ours, program(OPERANDS), strict=True)}
     assert {key: reason for key, reason in found.items() if reason} == {}

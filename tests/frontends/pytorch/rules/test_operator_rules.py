@@ -7,15 +7,15 @@ import torch
 from torch.nn import functional as F
 
 from tests.helpers import assert_matches, tensors_in
-from torchlower.diagnostics.conformance import backends
-from torchlower.driver.pipeline import capture, to_function
+from torchlower.diagnostics.conformance.backends import Backend
+from torchlower.driver.frontend import capture, to_function
 from torchlower.errors import ArgumentError, LoweringError
 
 aten = torch.ops.aten
 
 
 def lowered(function, args, backend="interpreter"):
-    return backends.load(to_function(capture(function, args)), backend)
+    return Backend(backend, portable=True).load(capture(function, args))
 
 
 def check(function, *args, backend="interpreter"):

@@ -11,8 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.polynomial import polynomial
 
-from torchlower.ir import DType, Node, Shape, Size, Value, ops, sizes
-from torchlower.passes.rewrite import Replacement
+from torchlower.ir import DType, Graph, Node, Shape, Size, Value, ops, sizes
+from torchlower.passes.convolution import thin_stem_as_blocks
+from torchlower.passes.exactness import exact_convolutions
+from torchlower.passes.rewrite import Replacement, rewrite
 
 # The interpolation points by tile size. Points near 1 in size keep the transforms' coefficients, and so errors, small.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
@@ -111,3 +113,14 @@ def by_tiles(node: Node, operands: list[Value]) -> Replacement:
         return None
     tiling = Tiling.of(x, node.result.shape, bool(kernel.produced_by("constant")))
     return tiling.convolve(x, kernel, node["padding"]) if tiling else None
+
+
+def tile_convolutions(graph: Graph) -> Graph:
+    """Applies the two forms that round differently, except where the exact value matters."""
+    exact = exact_convolutions(graph)
+
+    def rule(node: Node, operands: list[Value]) -> Replacement:
+        tiled = None if node in exact else by_tiles(node, operands)
+        return thin_stem_as_blocks(node, operands) if tiled is None and node not in exact else tiled
+
+    return rewrite(graph, rule)

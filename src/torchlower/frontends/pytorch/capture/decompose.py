@@ -36,8 +36,9 @@ class Policy:
 
 
 def builtin_decompositions(target: OpOverload) -> list[Decomposition]:
-    """Eager's own composite first, then the Python decomposition."""
+    """Eager's own composite first, then the Python decomposition. One of the `prims` has the ATen code that runs it."""
     composite = [target.decompose] if target._can_decompose() else []
+    composite += [target.impl_aten] if hasattr(target, "impl_aten") else []
     return composite + ([decomposition_table[target]] if target in decomposition_table else [])
 
 

@@ -9,6 +9,7 @@ from torch import fx
 
 from torchlower.errors import LoweringError, Problem
 from torchlower.frontends.pytorch.capture.locations import locate
+from torchlower.frontends.pytorch.capture.operators import ORIGINALS
 
 aten = torch.ops.aten
 Autocast = tuple[str, torch.dtype] | None
@@ -43,7 +44,7 @@ def copy_node(graph: fx.Graph, node: fx.Node, lookup: Callable[[fx.Node], Any]) 
     args, kwargs = fx.map_arg((node.args, node.kwargs), lookup)
     if node.target is operator.getitem and isinstance(args[0], tuple | list):
         return args[0][args[1]]
-    copy = graph.create_node(node.op, node.target, args, kwargs, node.name)
+    copy = graph.create_node(node.op, ORIGINALS.get(node.target, node.target), args, kwargs, node.name)
     copy.meta = {key: node.meta[key] for key in _KEPT_META if key in node.meta}
     copy.meta["location"] = locate(node)
     return copy

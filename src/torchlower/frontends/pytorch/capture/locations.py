@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from torchlower.errors import Location, ModuleCall
+from torchlower.frontends.pytorch.capture.operators import ORIGINALS
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*(?:\n +(?!File ")(.*))?')
 _LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[3]))
@@ -50,7 +51,7 @@ def model_path(path: str) -> str:
 
 def operator_name(target: object) -> str:
     if isinstance(target, torch._ops.OpOverload):
-        return str(target)
+        return str(ORIGINALS.get(target, target))
     return str(getattr(target, "__name__", target))
 
 

@@ -11,6 +11,8 @@ from torch._ops import OpOverload, OpOverloadPacket
 
 from torchlower.errors import LoweringError
 
+ORIGINALS: dict[Any, OpOverload] = {}  # the operator that each opaque twin of `whole.py` stands for
+
 
 def overloads(operator: Any) -> list[Any]:
     if isinstance(operator, OpOverloadPacket):

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchlower.frontends.torch_dialect.decompositions import aten, decomposes, widened
+from torchlower.frontends.pytorch.rules.core_decompositions import widened
+from torchlower.frontends.pytorch.rules.registry import aten, decomposition
 from torchlower.ir.composites.attention import Formula
 
 
@@ -28,7 +29,7 @@ def _formula(q: Tensor, mask: Tensor | None, causal: bool, scale: float | None) 
     return Formula(library, factor, bias, causal)
 
 
-@decomposes(aten._scaled_dot_product_flash_attention_for_cpu.default)
+@decomposition(aten._scaled_dot_product_flash_attention_for_cpu.default)
 def flash_attention(
     q: Tensor,
     k: Tensor,
@@ -40,11 +41,11 @@ def flash_attention(
     scale: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     drop = (lambda weights: torch.dropout(weights, dropout, train=True)) if dropout else None
-    output, log_total = _formula(q, attn_mask, causal, scale).forward(*map(widened, (q, k, v)), drop)
+    output, log_total = _formula(q, attn_mask, causal, scale).forward(widened(q), widened(k), widened(v), drop)
     return output.to(q.dtype), log_total
 
 
-@decomposes(aten.scaled_dot_product_attention.default)
+@decomposition(aten.scaled_dot_product_attention.default)
 def attention(
     q: Tensor,
     k: Tensor,
@@ -59,7 +60,7 @@ def attention(
     return flash_attention(q, k, v, dropout_p, is_causal, attn_mask=attn_mask, scale=scale)[0]
 
 
-@decomposes(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
+@decomposition(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
 def flash_attention_backward(
     grad: Tensor,
     q: Tensor,

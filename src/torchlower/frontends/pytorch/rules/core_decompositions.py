@@ -1,31 +1,19 @@
-"""Decompositions into the backend contract, for operators whose own in PyTorch leave it or do not exist.
+"""Decompositions into the Torch dialect's backend contract, where PyTorch's own leave it or do not exist.
 
 Each takes tensors, and may decline with `NotImplemented`.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from torchlower.frontends.pytorch.capture.operators import overloads
+from torchlower.frontends.pytorch.rules.registry import aten, decomposition, prims
 
-aten, prims = torch.ops.aten, torch.ops.prims
-F = TypeVar("F", bound=Callable[..., Any])
 Dims = Sequence[int] | None
-
-DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
-
-
-def decomposes(*operators: Any) -> Callable[[F], F]:
-    def register(function: F) -> F:
-        DECOMPOSITIONS.update({overload: function for operator in operators for overload in overloads(operator)})
-        return function
-
-    return register
 
 
 def widened(x: Tensor) -> Tensor:
@@ -37,30 +25,30 @@ def _axes(x: Tensor, dims: Dims) -> list[int]:
 
 
 def _extreme(reduce: Callable[..., Any]) -> Callable[..., Tensor]:
-    def decomposition(x: Tensor, dims: Dims = (), keepdim: bool = False) -> Tensor:
+    def decomposed(x: Tensor, dims: Dims = (), keepdim: bool = False) -> Tensor:
         for axis in reversed(_axes(x, dims)):
             x = reduce(x, axis, keepdim)[0]
         return x.clone()
 
-    return decomposition
+    return decomposed
 
 
 def _position(reduce: Callable[..., Any]) -> Callable[..., Tensor]:
-    def decomposition(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    def decomposed(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
         if dim is not None and x.ndim:
             return reduce(x, dim, keepdim)[1]
         return reduce(x.reshape(-1), 0)[1].reshape([1] * x.ndim * keepdim)
 
-    return decomposition
+    return decomposed
 
 
-decomposes(aten.amax.default)(_extreme(torch.max))
-decomposes(aten.amin.default)(_extreme(torch.min))
-decomposes(aten.argmax.default)(_position(torch.max))
-decomposes(aten.argmin.default)(_position(torch.min))
+decomposition(aten.amax.default)(_extreme(torch.max))
+decomposition(aten.amin.default)(_extreme(torch.min))
+decomposition(aten.argmax.default)(_position(torch.max))
+decomposition(aten.argmin.default)(_position(torch.min))
 
 
-@decomposes(aten.any.default, aten.any.dim, aten.any.dims)
+@decomposition(aten.any.default, aten.any.dim, aten.any.dims)
 def _any(x: Tensor, dim: Dims | int = None, keepdim: bool = False) -> Tensor:
     found = (x != 0) if x.dtype is not torch.bool else x
     if dim != []:
@@ -68,13 +56,13 @@ def _any(x: Tensor, dim: Dims | int = None, keepdim: bool = False) -> Tensor:
     return found.to(torch.uint8 if x.dtype is torch.uint8 else torch.bool).clone()
 
 
-@decomposes(aten.mean.default, aten.mean.dim)
+@decomposition(aten.mean.default, aten.mean.dim)
 def _mean(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
     x, axes = x.to(dtype or x.dtype), _axes(x, dim)
     return (widened(x).sum(axes, keepdim) / math.prod(x.shape[axis] for axis in axes)).to(x.dtype)
 
 
-@decomposes(aten.var_mean.correction)
+@decomposition(aten.var_mean.correction)
 def _var_mean(x: Tensor, dim: Dims = None, *, correction: Any = None, keepdim: bool = False) -> Any:
     if x.is_complex():
         return NotImplemented
@@ -87,28 +75,28 @@ def _var_mean(x: Tensor, dim: Dims = None, *, correction: Any = None, keepdim: b
     return variance.to(x.dtype), mean.reshape(variance.shape).to(x.dtype)
 
 
-@decomposes(aten.var.correction)
+@decomposition(aten.var.correction)
 def _var(x: Tensor, dim: Dims = None, *, correction: Any = None, keepdim: bool = False) -> Any:
     return NotImplemented if x.is_complex() else _var_mean(x, dim, correction=correction, keepdim=keepdim)[0]
 
 
-@decomposes(aten.isnan.default)
+@decomposition(aten.isnan.default)
 def _isnan(x: Tensor) -> Tensor:
     return x != x
 
 
-@decomposes(aten.sign.default)
+@decomposition(aten.sign.default)
 def _sign(x: Tensor) -> Tensor:
     return x.clone() if x.dtype is torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
-@decomposes(aten.split_with_sizes.default, aten.split_with_sizes_copy.default)
+@decomposition(aten.split_with_sizes.default, aten.split_with_sizes_copy.default)
 def _split_with_sizes(x: Tensor, split_sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
     starts = [sum(split_sizes[:position]) for position in range(len(split_sizes))]
     return [aten.slice(x, dim, start, start + size) for start, size in zip(starts, split_sizes, strict=True)]
 
 
-@decomposes(aten.repeat.default)
+@decomposition(aten.repeat.default)
 def _repeat(x: Tensor, repeats: Sequence[int]) -> Tensor:
     shape = [1] * (len(repeats) - x.ndim) + list(x.shape)
     pairs = list(zip(repeats, shape, strict=True))
@@ -116,13 +104,13 @@ def _repeat(x: Tensor, repeats: Sequence[int]) -> Tensor:
     return spread.clone(memory_format=torch.contiguous_format).view([count * size for count, size in pairs])
 
 
-@decomposes(aten.select_scatter.default)
+@decomposition(aten.select_scatter.default)
 def _select_scatter(x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
     start = index + x.shape[dim] if index < 0 else index
     return x.slice_scatter(source.unsqueeze(dim % x.ndim), dim, start, start + 1)
 
 
-@decomposes(aten.slice_scatter.default)
+@decomposition(aten.slice_scatter.default)
 def _slice_scatter(x: Tensor, source: Tensor, dim: int = 0, start: Any = None, _: Any = None, step: int = 1) -> Any:
     """A choice between `x` and a gather. With dynamic sizes, IREE lets two scatters into one tensor see each other."""
     size, length, start = x.shape[dim], source.shape[dim], 0 if start is None else start
@@ -141,106 +129,40 @@ def _slice_scatter(x: Tensor, source: Tensor, dim: int = 0, start: Any = None, _
     return torch.where(is_written.reshape([size if axis == dim % x.ndim else 1 for axis in range(x.ndim)]), spread, x)
 
 
-@decomposes(prims.broadcast_in_dim.default)
+@decomposition(prims.broadcast_in_dim.default)
 def _broadcast_in_dim(x: Tensor, shape: Sequence[int], dims: Sequence[int]) -> Tensor:
     for axis in range(len(shape)):
         x = x if axis in dims else x.unsqueeze(axis)
     return x.expand(shape)
 
 
-@decomposes(aten._unsafe_index.Tensor)
+@decomposition(aten._unsafe_index.Tensor)
 def _unsafe_index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     return aten.index(x, indices)
 
 
-@decomposes(aten._unsafe_index_put.default)
+@decomposition(aten._unsafe_index_put.default)
 def _unsafe_index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
     return aten.index_put(x, indices, values, accumulate)
-
-
-def _is_mask(index: Tensor | None) -> bool:
-    return index is not None and index.dtype in (torch.bool, torch.uint8)
-
-
-def _indexed_first(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[list[int], list[int], list[int]]:
-    """The axes that are indexed, an order of `x` that puts them first, and how to undo that on what they select."""
-    axes = [axis for axis, index in enumerate(indices) if index is not None]
-    order = axes + [axis for axis in range(x.ndim) if axis not in axes]
-    rank = max(index.ndim for index in indices if index is not None)
-    before = axes[0] if axes[-1] - axes[0] + 1 == len(axes) else 0
-    restored = [*range(rank, rank + before), *range(rank), *range(rank + before, rank + x.ndim - len(axes))]
-    return axes, order, restored
-
-
-def _inverse(order: Sequence[int]) -> list[int]:
-    return [order.index(axis) for axis in range(len(order))]
-
-
-def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
-    if any(map(_is_mask, indices)) or all(index is not None for index in indices):
-        return NotImplemented
-    axes, order, restored = _indexed_first(x, indices)
-    return aten.index(x.permute(order), [indices[axis] for axis in axes]).permute(restored)
-
-
-def _index_put(x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False) -> Any:
-    if len(indices) == 1 and _is_mask(indices[0]) and values.ndim == 0:
-        mask = indices[0].bool()[(..., *[None] * (x.ndim - indices[0].ndim))]
-        return torch.where(mask, x + values if accumulate else values, x).to(x.dtype)
-    if any(map(_is_mask, indices)):
-        return NotImplemented
-    axes, order, restored = _indexed_first(x, indices)
-    values = values[(None,) * (len(restored) - values.ndim)] if values.ndim < len(restored) else values
-    values = values.reshape(values.shape[values.ndim - len(restored) :]).permute(_inverse(restored))
-    wrapped = [torch.where(indices[axis] < 0, indices[axis] + x.shape[axis], indices[axis]) for axis in axes]
-    return aten.index_put(x.permute(order), wrapped, values, accumulate).permute(_inverse(order))
 
 
 def _on_bits(operator: Any) -> Callable[..., Any]:
     """Back ends take a bool for a signed integer of one bit, which wraps around and is least when true."""
 
-    def decomposition(*args: Any, **kwargs: Any) -> Any:
+    def decomposed(*args: Any, **kwargs: Any) -> Any:
         numbers = [each.int() if isinstance(each, Tensor) and each.dtype is torch.bool else each for each in args]
         result = operator(*numbers, **kwargs)
         return (result[0] != 0, result[1]) if isinstance(result, tuple) else result != 0
 
-    return decomposition
+    return decomposed
 
-
-def _as_strided(x: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int | None = None) -> Tensor:
-    """Values have no strides in the dialect, so the elements are fetched from where PyTorch's layout has them."""
-    order = sorted(range(x.ndim), key=lambda axis: -x.stride(axis))
-    start = 0 if offset is None else offset - x.storage_offset()
-    last = start + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    if not x.permute(order).is_contiguous() or start < 0 or last >= x.numel():
-        raise ValueError("it may read memory outside its operand")
-    positions = torch.full([], start, dtype=torch.int64)
-    for size, stride in zip(shape, strides, strict=True):
-        positions = positions[..., None] + torch.arange(size) * stride
-    return aten.index(x.permute(order).reshape(-1), [positions.reshape(-1)]).reshape(shape)
-
-
-def _as_strided_scatter(*_: Any) -> Tensor:
-    raise ValueError("it depends on the layout of memory, which the dialect's values do not have")
-
-
-# These leave an operator in a form that the contract admits, or fail where it would be read differently.
-NORMALIZATIONS: dict[Any, Callable[..., Any]] = {
-    aten.index.Tensor: _index,
-    aten.index_put.default: _index_put,
-    aten.as_strided.default: _as_strided,
-    aten.as_strided_copy.default: _as_strided,
-    prims.as_strided.default: _as_strided,
-    aten.as_strided_scatter.default: _as_strided_scatter,
-}
 
 _ORDERING = (aten.lt, aten.le, aten.gt, aten.ge, aten.add)
-ON_BOOLS: dict[Any, Callable[..., Any]] = {
-    operator: _on_bits(operator)
-    for operator in (
-        *(overload for packet in _ORDERING for overload in (packet.Tensor, packet.Scalar)),
-        *(packet.default for packet in (aten.maximum, aten.minimum, aten.max, aten.min, aten.sort)),
-        aten.max.dim,
-        aten.min.dim,
-    )
-}
+ON_BOOLS = (
+    *(overload for packet in _ORDERING for overload in (packet.Tensor, packet.Scalar)),
+    *(packet.default for packet in (aten.maximum, aten.minimum, aten.max, aten.min, aten.sort)),
+    aten.max.dim,
+    aten.min.dim,
+)
+for _operator in ON_BOOLS:
+    decomposition(_operator)(_on_bits(_operator))

@@ -39,8 +39,8 @@ def _log_probabilities(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor
 def _target_weights(scores: Tensor, target: Tensor, weight: Tensor | None, ignored: int) -> Tensor:
     """How much each class's log-probability counts in each sample's loss."""
     if not target.is_floating_point():
-        classes = torch.arange(scores.shape[1], device=scores.device)
-        target = (target[:, None] == classes) & (target != ignored)[:, None]
+        counted = (target != ignored)[:, None]
+        target = torch.zeros_like(scores).scatter(1, torch.where(counted, target[:, None], 0), counted.to(scores.dtype))
     return target.to(scores.dtype) if weight is None else target.to(scores.dtype) * weight
 
 

@@ -1,7 +1,7 @@
 """Reading and writing at positions that tensors give.
 
 A negative index counts from the end where PyTorch allows one. An index out of range reads the nearest element, and
-writes nothing.
+writes nothing; `preconditions.py` has the checks.
 """
 
 from collections.abc import Sequence
@@ -96,6 +96,11 @@ def index_select(x: Value, dim: int, index: Value) -> Value:
 @rule(aten.embedding)
 def embedding(table: Value, index: Value, *_: Any) -> Value:
     return ops.gather(table, [index])
+
+
+@rule(aten.one_hot, when=lambda node: len(node.args) > 1 and node.args[1] != -1)
+def one_hot(labels: Value, classes: Size) -> Value:
+    return ops.convert(ops.eq(labels[..., None], ops.arange(classes)), DType.I64)
 
 
 @rule(aten.embedding_dense_backward, widen=True)

@@ -1,9 +1,10 @@
 """Lowers a captured program to the IR, by calling each node's rule and checking what it gives."""
 
+import contextlib
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,13 @@ from torch.utils import _pytree as pytree
 
 from torchlower.errors import LoweringError, ModuleCall, Problem, UnsupportedError
 from torchlower.frontends.pytorch.capture.graphs import outputs, placeholders
-from torchlower.frontends.pytorch.capture.locations import locate
+from torchlower.frontends.pytorch.capture.locations import locate, operator_name
 from torchlower.frontends.pytorch.capture.operators import named_arguments, parameters
 from torchlower.frontends.pytorch.capture.program import Program, number_dtype
 from torchlower.frontends.pytorch.capture.recorder import SYMBOLIC, outside_tracing
 from torchlower.frontends.pytorch.capture.sizes import Sizes, finite_range
 from torchlower.frontends.pytorch.rules import modules, scalars
+from torchlower.frontends.pytorch.rules.preconditions import PRECONDITIONS, check_number_divisor
 from torchlower.frontends.pytorch.rules.registry import RULES, calling
 from torchlower.ir import DType, Graph, Shape, Size, TensorType, Value, ops
 from torchlower.ir.builder import Builder, building, current
@@ -29,15 +31,18 @@ from torchlower.signature import Signature, Slot
 from torchlower.tensors import ir_dtype, to_array
 
 KEY_TYPE = TensorType((2,), DType.I32)
+_ON_ELEMENTS = ("flex_attention", "associative_scan")
 _IGNORED = frozenset({"layout", "device", "pin_memory", "memory_format", "non_blocking", "generator"})
 
 
-def lower_program(program: Program, kept: frozenset[OpOverload] = frozenset()) -> tuple[Graph, Signature]:
+def lower_program(
+    program: Program, kept: frozenset[OpOverload] = frozenset(), *, check_indices: bool = False
+) -> tuple[Graph, Signature]:
     """The program's IR, and its signature completed with what only the rules can know."""
     signature = program.signature
     with building() as builder:
         builder.graph.requirements = list(signature.requirements)
-        lowering = _Lowering(Sizes(program.sizes.known), kept, builder)
+        lowering = _Lowering(Sizes(program.sizes.known), kept, builder, check_indices)
         arguments: list[Any] = [builder.argument(slot.type) for slot in signature.arguments]
         for position, slot in enumerate(signature.arguments):
             if slot.size is not None:
@@ -72,7 +77,8 @@ class _Failed:
 
 
 class _Lowering:
-    def __init__(self, sizes: Sizes, kept: frozenset[OpOverload], root: Builder) -> None:
+    def __init__(self, sizes: Sizes, kept: frozenset[OpOverload], root: Builder, checks: bool) -> None:
+        self._checks = checks
         self.sizes = sizes
         self.problems: list[Problem] = []
         self.key: Value | None = None
@@ -139,10 +145,10 @@ class _Lowering:
 
     def _node(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
         if node.op == "get_attr":
-            held = node.meta["attribute"]
-            if isinstance(held, fx.Graph):
-                return lambda *arguments: self.run(held, arguments)
-            return ops.constant(self._snapshot(held)) if isinstance(held, torch.Tensor) else held
+            attribute = node.meta["attribute"]
+            if isinstance(attribute, fx.Graph):
+                return lambda *arguments: self.run(attribute, arguments)
+            return ops.constant(self._snapshot(attribute)) if isinstance(attribute, torch.Tensor) else attribute
         if "refusal" in node.meta:
             raise UnsupportedError(node.meta["refusal"])
         if node.target is operator.getitem:
@@ -187,7 +193,10 @@ class _Lowering:
             return ir_dtype(item) if isinstance(item, torch.dtype) else item
 
         if found is None:
-            return scalars.OPERATORS[node.target](*map(scalars.as_value, convert(node.args)))
+            operands = list(map(scalars.as_value, convert(node.args)))
+            if self._checks:
+                check_number_divisor(node.target, operands)
+            return scalars.OPERATORS[node.target](*operands)
         args, kwargs = list(node.args), dict(node.kwargs)
         if isinstance(node.target, OpOverload):
             given = named_arguments(node)
@@ -195,8 +204,20 @@ class _Lowering:
             kwargs = {n: given[n] for n, by_name, _ in parameters(node.target) if by_name and n not in _IGNORED}
             if given.get("layout") not in (None, torch.strided) or given.get("generator") is not None:
                 raise UnsupportedError("sparse layouts and explicit generators are not supported")
-        with calling(_Call(self, node, lookup)):
+        with calling(_Call(self, node, lookup)), self._checking(node):
+            if self._checks and node.target in PRECONDITIONS:
+                PRECONDITIONS[node.target](fx.map_arg(named_arguments(node), lookup))
             return found.function(*convert(args), **{name: convert(item) for name, item in kwargs.items()})
+
+    @contextlib.contextmanager
+    def _checking(self, node: fx.Node) -> Iterator[None]:
+        """A function of single elements is applied to whole tensors, where an assertion has no place."""
+        before = self._checks
+        self._checks = before and not operator_name(node.target).startswith(_ON_ELEMENTS)
+        try:
+            yield
+        finally:
+            self._checks = before
 
     def _keep(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
         def is_tensor(item: Any) -> bool:

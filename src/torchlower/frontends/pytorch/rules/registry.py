@@ -38,7 +38,7 @@ def if_present(*names: str) -> list[Any]:
     return [getattr(aten, name) for name in names if hasattr(aten, name)]
 
 
-def _functional_overloads(operators: tuple[Any, ...]) -> Iterator[Any]:
+def functional_overloads(operators: tuple[Any, ...]) -> Iterator[Any]:
     """A packet stands for its overloads that neither write nor take dimension names."""
     for operator in operators:
         found = overloads(operator)
@@ -56,7 +56,7 @@ def rule(*operators: Any, widen: bool = False, when: Callable[[fx.Node], bool] |
     """Registers the function as the operators' rule. A node for which `when` is false is decomposed instead."""
 
     def register(function: F) -> F:
-        for overload in _functional_overloads(operators):
+        for overload in functional_overloads(operators):
             RULES[overload] = Rule(function, widen, when)
         return function
 
@@ -87,7 +87,7 @@ def decomposition(*operators: Any) -> Callable[[F], F]:
     """Registers a function on PyTorch tensors, for an operator that is best said in terms of other operators."""
 
     def register(function: F) -> F:
-        DECOMPOSITIONS.update(dict.fromkeys(_functional_overloads(operators), function))
+        DECOMPOSITIONS.update(dict.fromkeys(functional_overloads(operators), function))
         return function
 
     return register

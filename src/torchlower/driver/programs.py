@@ -1,0 +1,96 @@
+"""The one path from a captured program to a module or a callable, which every route takes."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from torchlower.driver import decomposition
+from torchlower.driver.compiler import GraphCompiler
+from torchlower.driver.failures import reporting
+from torchlower.driver.frontend import Function, dump_aten, to_function
+from torchlower.driver.limits import check_program
+from torchlower.driver.module import Module
+from torchlower.driver.partitioning import operators_in, partitioned
+from torchlower.engines.engine import engine_class
+from torchlower.frontends.pytorch.capture.constants import with_own_constants
+from torchlower.frontends.pytorch.capture.program import Program
+from torchlower.frontends.torch_dialect.targets import Raw
+from torchlower.options import CompileOptions
+from torchlower.passes.checks import has_assertions, only_assertions
+from torchlower.runtime.compiled import CompiledFunction
+from torchlower.runtime.on_mesh import compiled_function
+from torchlower.serialization.record import Entry, ModuleRecord
+from torchlower.targets.target import Target, get_target
+
+
+def make_module(programs: Mapping[str, Program], options: CompileOptions) -> Module:
+    """A function for each program. A failure is reported."""
+    for program in programs.values():
+        check_program(program)
+    with reporting(options, *programs.values()):
+        return lower_programs(programs, options)
+
+
+def make_callable(program: Program, options: CompileOptions) -> CompiledFunction:
+    """A failure is reported."""
+    with reporting(options, program):
+        return compile_program(program, options)
+
+
+def compile_program(program: Program, options: CompileOptions) -> CompiledFunction:
+    if not options.tuned:
+        return lower_programs({"main": program}, options).compile(options.engine, engine_options=options.engine_options)
+    if options.fallback or engine_class(str(options.engine)).supports is not None:
+        return partitioned(program, options, _on_one_engine)
+    return _on_one_engine(program, options)
+
+
+def _on_one_engine(program: Program, options: CompileOptions) -> CompiledFunction:
+    function = to_function(program, options)
+    summary = f"The engine '{options.engine}' runs {operators_in(program.graph.nodes)}."
+    return compiled_function(function.signature, function.tensors, GraphCompiler(function, options, summary))
+
+
+def lower_programs(programs: Mapping[str, Program], options: CompileOptions) -> Module:
+    target = get_target(options.target)
+    if isinstance(target, Raw):
+        return _in_torch_dialect(programs, target, options)
+    functions = {name: to_function(program, options) for name, program in programs.items()}
+    signatures = {name: function.signature for name, function in functions.items()}
+    partitionings = {name: found for name, signature in signatures.items() if (found := signature.partitioning())}
+    legal = {name: target.legalize(function.graph, options) for name, function in functions.items()}
+    text = target.text(legal, replace(options, partitionings=partitionings))
+    entries = {
+        name: Entry(
+            [x.type for x in graph.arguments],
+            [x.type for x in graph.results],
+            *_checks_beside(functions[name], target, options),
+        )
+        for name, graph in legal.items()
+    }
+    tensors = {name: function.tensors for name, function in functions.items()}
+    return Module(ModuleRecord(text, options, signatures, entries, tensors))
+
+
+def _checks_beside(function: Function, target: Target, options: CompileOptions) -> tuple[str, list[str]]:
+    """Where the dialect cannot fail on data, the program's assertions travel as a module of their own."""
+    if target.asserts_on_data or not options.assertions or not has_assertions(function.graph):
+        return "", []
+    checks, failures = only_assertions(function.graph)
+    partitioning = function.signature.partitioning()
+    partitionings = {"main": replace(partitioning, results=())} if partitioning else {}
+    options = CompileOptions(target=target.name, assertions=False, partitionings=partitionings)
+    return str(target.text({"main": target.legalize(checks, options)}, options)), failures
+
+
+def _in_torch_dialect(programs: Mapping[str, Program], target: Raw, options: CompileOptions) -> Module:
+    decompose = decomposition.for_contract if target.in_contract else decomposition.for_raw
+    programs = {name: with_own_constants(decompose(program, options)) for name, program in programs.items()}
+    for program in programs.values():
+        dump_aten(program)
+    signatures = {name: program.signature for name, program in programs.items()}
+    entries = {
+        name: Entry([slot.type for slot in signature.arguments], [slot.type for slot in signature.results])
+        for name, signature in signatures.items()
+    }
+    tensors = {name: program.tensors for name, program in programs.items()}
+    return Module(ModuleRecord(target.text(programs, options), options, signatures, entries, tensors), programs)

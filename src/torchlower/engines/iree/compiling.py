@@ -1,0 +1,88 @@
+"""From text to IREE's bytecode."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from iree.compiler.api import Output, Session, Source
+
+from torchlower.engines import cache
+from torchlower.engines.annotations import annotate_main
+from torchlower.engines.engine import Code
+from torchlower.errors import LoweringError
+
+_FLAGS = {
+    "--iree-input-demote-f64-to-f32": "false",
+    "--iree-opt-strip-assertions": "false",
+    "--iree-vm-emit-polyglot-zip": "false",
+}
+# IREE mixes up the sizes and buffers that a structured loop carries. Our Linalg has blocks; these dialects cannot.
+_STRUCTURED_DIALECTS = ("tosa.", "!torch.")
+_STRUCTURED_FLAGS = {
+    "--iree-preprocessing-pass-pipeline": "builtin.module(util.func(iree-top-level-scf-to-cfg))",
+}
+_HOST_FLAGS = {
+    "--iree-hal-target-device": "local",
+    "--iree-hal-local-target-device-backends": "llvm-cpu",
+    "--iree-llvmcpu-target-cpu": "host",
+    "--iree-llvmcpu-debug-symbols": "false",
+}
+_TARGET_FLAGS = {"--iree-hal-target-device", "--iree-hal-target-backends"}
+_DIAGNOSTIC_LENGTH = 1500  # characters; a diagnostic may print a whole weight
+# IREE cannot pass a hoisted constant and a computed tensor to one argument of a block, and it gives some hoisted
+# constants the wrong size.
+_HOISTING_FAULT = re.compile("type mismatch for bb argument|of resource %__hoisted")
+
+
+class Compiler:
+    def __init__(self, flags: Sequence[str], device: str) -> None:
+        flags = flags.split() if isinstance(flags, str) else list(flags)
+        given, driver = {flag.partition("=")[0] for flag in flags}, device.partition(":")[0]
+        defaults = {**_FLAGS, **(_HOST_FLAGS if driver.startswith("local") else {"--iree-hal-target-device": driver})}
+        if given & _TARGET_FLAGS:
+            given |= _TARGET_FLAGS
+        self.flags = [f"{name}={value}" for name, value in defaults.items() if name not in given] + flags
+        self._structured_flags = [f"{name}={value}" for name, value in _STRUCTURED_FLAGS.items() if name not in given]
+
+    def compile(self, code: Code) -> bytes:
+        aliases = {len(code.weights) + at: f"iree.abi.output = {result} : index" for at, result in code.donated.items()}
+        text = annotate_main(code.text, aliases)
+        flags = [*self._structured_flags, *self.flags] if is_structured(text) else self.flags
+
+        def build() -> Any:
+            try:
+                bytecode = _compile(text, flags)
+            except LoweringError as error:
+                if not _HOISTING_FAULT.search(str(error)):
+                    raise
+                bytecode = _compile(text, [*flags, "--iree-opt-const-expr-hoisting=false"])
+            return bytecode, lambda: bytecode
+
+        if any("dump" in flag or "print" in flag for flag in flags):
+            return build()[0]
+        return cache.cached([cache.versions("iree-base-compiler", "iree-base-runtime"), *flags, text], build, bytes)
+
+
+def is_structured(text: str) -> bool:
+    return any(prefix in text for prefix in _STRUCTURED_DIALECTS)
+
+
+def _compile(text: str, flags: Sequence[str]) -> bytes:
+    diagnostics: list[str] = []
+
+    def record(diagnostic: Any) -> bool:
+        if diagnostic.severity.name == "ERROR":
+            diagnostics.append(f"{diagnostic.message[:_DIAGNOSTIC_LENGTH]} at {diagnostic.location}")
+        return True
+
+    with Session() as session:
+        try:
+            session.set_flags(*flags)
+        except ValueError as error:
+            raise LoweringError(f"IREE refuses its flags: {error}", "engine") from error
+        with session.context.attach_diagnostic_handler(record), session.invocation() as invocation:
+            if not (invocation.parse_source(Source.wrap_buffer(session, text.encode())) and invocation.execute()):
+                raise LoweringError("IREE cannot compile the module:\n" + "\n".join(diagnostics[:3]), "engine")
+            output = Output.open_membuffer()
+            invocation.output_vm_bytecode(output)
+    return bytes(output.map_memory())

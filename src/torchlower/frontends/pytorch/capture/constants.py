@@ -1,0 +1,19 @@
+"""Parts a program from the model that it was captured from."""
+
+import torch
+
+from torchlower.frontends.pytorch.capture.graphs import walk
+from torchlower.frontends.pytorch.capture.program import Program
+from torchlower.frontends.pytorch.capture.recorder import outside_tracing
+
+
+def with_own_constants(program: Program) -> Program:
+    """Copies the tensors in a graph that is ours, so that a module does not follow later changes to the model."""
+    copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+    with outside_tracing():
+        for node in walk(program.graph):
+            if isinstance(held := node.meta.get("attribute"), torch.Tensor):
+                if id(held) not in copies:
+                    copies[id(held)] = held, held.detach().clone()
+                node.meta["attribute"] = copies[id(held)][1]
+    return program

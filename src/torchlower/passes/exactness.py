@@ -1,0 +1,120 @@
+"""Finds the convolutions whose exact value matters, which a method that rounds differently must leave alone.
+
+The direct sum is exact on small integers, and gives exactly 0 where every term is 0. Winograd's method does neither.
+"""
+
+import numpy as np
+
+from torchlower.ir import Graph, Node, Trait, Value, ops
+from torchlower.ir.kernels import KERNELS
+from torchlower.ir.traits import with_trait
+from torchlower.passes.quantized.affine import known
+
+_KEEP_INTEGERS = {"add", "sub", "mul", "neg", "abs", "max", "min"}
+_SELECT_VALUES = with_trait(Trait.MOVEMENT) | {"gather", "window", "reduce"}
+
+
+def exact_convolutions(graph: Graph) -> set[Node]:
+    """Those of a graph without composites that count something, or whose result reaches a jump."""
+    found = {inner for node in graph.nodes for region in node.regions.values() for inner in region.walk()}
+    counts, before_jump = _whole_numbers(graph), _before_jumps(graph)
+    for node in graph.nodes:
+        if node.op == "conv" and (node.result in before_jump or _counts(node, counts)):
+            found.add(node)
+    return {node for node in found if node.op == "conv"}
+
+
+def _counts(node: Node, counts: set[Value]) -> bool:
+    """A kernel of whole numbers is taken for a sign that the input is a mask, which an argument does not show."""
+    x, kernel = node.operands
+    return x in counts or kernel in counts
+
+
+def _is_whole(x: Value) -> bool:
+    array = known(x, depth=2)
+    if array is None:
+        return False
+    sample = array[(slice(4),) * array.ndim]  # trained weights fail here, with no pass over them
+    return all(bool((part == np.rint(part)).all()) for part in (sample.astype(float), array)) if sample.size else False
+
+
+def _whole_numbers(graph: Graph) -> set[Value]:
+    whole: set[Value] = set()
+    for node in (node for node in graph.nodes if len(node.results) == 1 and not node.regions):
+        values = [x for x in node.operands if x.dtype.is_float]
+        if node.op == "constant":
+            is_whole = node.result.dtype.is_float and _is_whole(node.result)
+        elif node.op in _KEEP_INTEGERS or node.op in _SELECT_VALUES or node.op in ("convert", "select", "conv"):
+            is_whole = whole.issuperset(values)
+        else:
+            is_whole = node.op in ("floor", "ceil", "round")
+        if is_whole:
+            whole.add(node.result)
+    return whole
+
+
+def _before_jumps(graph: Graph) -> set[Value]:
+    """The values whose last bits can decide a rounding or a threshold.
+
+    The search ends at a contraction, whose own rounding is larger than what comes to it.
+    """
+    users, sensitive = graph.users(), set[Value]()
+    for node in reversed(graph.nodes):
+        if node.has(Trait.CONTRACTION):
+            continue
+        if node.op == "while" or node.op == "cond" or _is_jump(node, users) or not sensitive.isdisjoint(node.results):
+            sensitive.update(x for x in node.operands if x.dtype.is_float)
+    return sensitive
+
+
+def _is_jump(node: Node, users: dict[Value, list[Node | None]]) -> bool:
+    if node.has(Trait.COMPARISON):
+        return not _is_activation(node, users) and not _finds_a_maximum(node)
+    return node.has(Trait.JUMP | Trait.POSITIONS) or node.op in ("sort", "bitcast")
+
+
+def _is_activation(comparison: Node, users: dict[Value, list[Node | None]]) -> bool:
+    """Whether it only chooses between two branches that meet at the threshold, as those of a leaky ReLU do."""
+    x, threshold = comparison.operands
+    if x is threshold:  # a test for NaN
+        return True
+    return all(
+        user is not None and user.op == "select" and _meet(x, ops.splat_of(threshold), *user.operands[1:])
+        for user in users.get(comparison.result, ())
+    )
+
+
+def _meet(x: Value, threshold: float | None, first: Value, second: Value) -> bool:
+    if threshold is None:
+        return False
+    a, b = (_value_at(branch, x, threshold) for branch in (first, second))
+    return a is not None and b is not None and bool(np.allclose(a, b, rtol=1e-6, atol=1e-6))
+
+
+def _value_at(y: Value, x: Value, number: float, depth: int = 8) -> np.ndarray | None:
+    """`y` where `x` is `number`, if a few pointwise steps lead from one to the other."""
+    if y is x:
+        return np.asarray(number, x.dtype.numpy)
+    if (splat := ops.splat_of(y)) is not None:
+        return np.asarray(splat, y.dtype.numpy)
+    node = y.node
+    if node is None or not depth or not node.has(Trait.POINTWISE):
+        return None
+    operands = [_value_at(operand, x, number, depth - 1) for operand in node.operands]
+    if node.op == "mul" and any(operand is not None and operand == 0 for operand in operands):
+        return np.zeros((), y.dtype.numpy)
+    with np.errstate(all="ignore"):
+        return None if any(each is None for each in operands) else KERNELS[node.op](*operands, **node.attrs)
+
+
+def _finds_a_maximum(comparison: Node) -> bool:
+    """Whether it looks for where a pool's or a reduction's extreme came from, or for an infinity."""
+
+    def source(x: Value) -> Node | None:
+        return source(x.node.operands[0]) if x.node and x.node.has(Trait.VIEW) else x.node
+
+    if any((splat := ops.splat_of(x)) is not None and np.isinf(splat) for x in comparison.operands):
+        return True
+    return comparison.op == "eq" and any(
+        node and node.op == "window" and node["combiner"] != "add" for node in map(source, comparison.operands)
+    )
