@@ -4,6 +4,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from torchlower.engines.engine import ENGINES
+from torchlower.targets.target import TARGETS
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -17,3 +20,9 @@ os.environ.setdefault("TORCHLOWER_CACHE_BYTES", "0")  # so that every run compil
 def _seeded():
     torch.manual_seed(0)
     torch.compiler.reset()
+
+
+@pytest.fixture(autouse=True)
+def _forget_registrations(monkeypatch):
+    for registry in (ENGINES, TARGETS):
+        monkeypatch.setattr(registry, "_plugins", registry.loaded())
