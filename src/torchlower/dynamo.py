@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
@@ -19,6 +18,7 @@ from torchlower.errors import LoweringError, SizeError
 from torchlower.frontends.pytorch.capture.gpu import without_gpu_kernels
 from torchlower.frontends.pytorch.capture.graphs import outputs, placeholders
 from torchlower.frontends.pytorch.capture.importers import import_graph
+from torchlower.frontends.pytorch.capture.partition import partition
 from torchlower.frontends.pytorch.capture.program import Program
 from torchlower.frontends.pytorch.capture.whole import keeping_whole
 from torchlower.ir import Size, sizes
@@ -49,7 +49,7 @@ def backend(
         fw_compiler=functools.partial(_compile_graph, dataclasses.replace(chosen, winograd=False), True),
         bw_compiler=functools.partial(_compile_graph, chosen, False),
         # The minimum cut would move operators of the backward pass into a forward graph whose engine may lack them.
-        partition_fn=default_partition if named else min_cut_rematerialization_partition,
+        partition_fn=functools.partial(partition, minimum_cut=not named),
     )
     with without_gpu_kernels(examples), keeping_whole(named):
         return compiler(module, examples)

@@ -69,6 +69,7 @@ OPTIMIZERS = {
     "adamax": lambda p: optim.Adamax(p),
     "nadam": lambda p: optim.NAdam(p),
     "radam": lambda p: optim.RAdam(p),
+    "adafactor": lambda p: optim.Adafactor(p, 0.5, weight_decay=0.1),
     "asgd": lambda p: optim.ASGD(p),
 }
 
@@ -207,22 +208,13 @@ def test_tensors_that_the_loss_closes_over_are_live_and_trainable():
     assert teacher.weight.grad is None and gain.grad is None
 
 
-def test_hooks_run_and_python_state_is_warned_about():
-    def loss_fn(model, x):
-        model.calls += 1
-        return model(x).sum()
-
+def test_a_hook_on_a_gradient_and_one_after_the_step():
     model, finished = nn.Linear(4, 3), []
-    model.calls, optimizer, bias = 0, sgd(model), model.bias.detach().clone()
+    optimizer, bias = sgd(model), model.bias.detach().clone()
     model.bias.register_hook(lambda grad: grad * 5)
-    optimizer.register_step_post_hook(lambda *_: finished.append(model.bias.detach().clone()))
-    step = torchlower.train_step(model, optimizer, loss_fn)
-    with pytest.warns(UserWarning, match="assigns to 'calls'"):
-        step(torch.randn(2, 4))
-    assert_matches(finished, [bias - 0.1 * 2 * 5])
-    optimizer.register_step_pre_hook(lambda *_: None)
-    with pytest.raises(torchlower.ArgumentError, match="before_update"):
-        step(torch.randn(2, 4))
+    optimizer.register_step_post_hook(lambda *_: finished.append(model.bias.tolist()))
+    torchlower.train_step(model, optimizer, lambda model, x: model(x).sum())(torch.randn(2, 4))
+    assert_matches(torch.tensor(finished), (bias - 0.1 * 2 * 5)[None])
 
 
 def test_a_loss_on_the_gradient_for_the_input():
@@ -295,6 +287,57 @@ def test_an_optimizer_of_the_users_own():
     twins = Twins(nn.Linear(4, 3), lambda model: Lion(model.parameters()))
     for _ in range(3):
         twins.train(*batch())
+    assert twins.step.compilations == 2
+
+
+def test_a_lowered_step_says_what_it_cannot_carry():
+    def loss_fn(model, x, y):
+        model.calls += 1
+        return squared_error(model, x, y)
+
+    model = nn.Linear(4, 3)
+    model.calls = 0
+    with pytest.warns(UserWarning, match="changes 'model.calls'"):
+        torchlower.train_step(model, sgd(model), loss_fn).lower(*batch())
+    with pytest.raises(torchlower.LoweringError, match="only tensors"):
+        torchlower.train_step(model, Lion(model.parameters(), count_in_python=True), squared_error).lower(*batch())
+    assert model.calls == 0
+
+
+def test_muon_agrees_with_eager():
+    def muon(model):
+        return optim.Muon(model.parameters(), 0.02)
+
+    twins = Twins(nn.Linear(4, 3, bias=False), muon, tolerance=2**-7)  # it orthogonalizes in bf16
+    for _ in range(2):
+        twins.train(*batch())
+        for optimizer in (twins.optimizer, twins.eager_optimizer):
+            optimizer.param_groups[0]["lr"] /= 2
+    assert twins.step.compilations == 1
+
+
+def _noise_written_to(x):
+    return x * torch.rand_like(x).add_(0.5).floor_() * torch.empty_like(x).bernoulli_(0.8).mul_(2)
+
+
+@pytest.mark.parametrize("route", ["train_step", "torch.compile"])
+@pytest.mark.parametrize(("noise", "reentrant"), [(F.dropout, False), (_noise_written_to, True)])
+def test_a_checkpoint_draws_the_same_values_again(route, noise, reentrant):
+    def loss_fn(model):
+        kept = [checkpoint(lambda x: noise(noise(x)), row * 1, use_reentrant=reentrant) for row in model]
+        return sum(map(torch.sum, kept)), torch.stack(kept)
+
+    model = nn.ParameterList([torch.ones(200), torch.ones(200)])
+    if route == "train_step":
+        _, kept = torchlower.train_step(model, optim.SGD(model.parameters(), 1.0), loss_fn, engine="interpreter")()
+        gradients = 1 - torch.stack(list(model))
+    else:
+        loss, kept = torch.compile(loss_fn, backend="torchlower", fullgraph=True, options={"engine": "interpreter"})(
+            model
+        )
+        gradients = torch.stack(torch.autograd.grad(loss, list(model)))
+    assert set(kept.flatten().tolist()) == {0.0, 4.0} and not torch.equal(*kept)
+    assert torch.equal(gradients, kept)
 
 
 @pytest.mark.parametrize(
@@ -303,10 +346,8 @@ def test_an_optimizer_of_the_users_own():
         (adamw, lambda model, x, y: model(x), "one number"),
         (adamw, lambda model, x, y: model(x.t()).sum(), r"test_training.py:\d+"),
         (adamw, lambda model, x, y: model(x).sum() if y.sum() > 0 else 0, r"test_training.py:\d+"),
-        (adamw, lambda m, x, y: checkpoint(lambda x: F.dropout(m(x)), x, use_reentrant=False).sum(), "checkpoint"),
         (lambda model: optim.LBFGS(model.parameters()), squared_error, "closure"),
         (sgd, lambda model, x, y: F.embedding(x.long().abs(), model[0].weight, sparse=True).sum(), "(?i)sparse"),
-        (lambda model: Lion(model.parameters(), count_in_python=True), squared_error, "'count' as a Python int"),
     ],
 )
 def test_a_refused_step_changes_nothing(make_optimizer, loss_fn, message):

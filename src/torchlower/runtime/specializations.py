@@ -36,12 +36,12 @@ class Specializations(Generic[Entry]):
             entry = self.find(key)
             return self.add(build(), key) if entry is None else entry
 
-    def add(self, entry: Entry, key: Hashable = None) -> Entry:
-        """An entry without a key is found by iterating."""
+    def add(self, entry: Entry, key: Hashable = None, **details: str) -> Entry:
+        """An entry without a key is found by iterating. `details` fill the warning's other fields."""
         self.builds += 1
         self._entries[object() if key is None else key] = entry
         for stale in list(self._entries)[: -self._capacity]:
             self._entries.pop(stale, None)
         if self.builds == _MANY and self._warning:
-            warnings.warn(self._warning.format(count=_MANY), stacklevel=2)
+            warnings.warn(self._warning.format(count=_MANY, **details), stacklevel=2)
         return entry

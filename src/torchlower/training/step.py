@@ -3,7 +3,7 @@
 import inspect
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,23 +14,25 @@ from torchlower.distributed.training import StepSharding
 from torchlower.driver.module import Module
 from torchlower.driver.options import has_f64, options_to_lower, options_to_run, whole_operators
 from torchlower.driver.programs import make_callable, make_module
-from torchlower.errors import ArgumentError
+from torchlower.errors import ArgumentError, LoweringError
 from torchlower.frontends.pytorch.capture.export import ambient_autocast
-from torchlower.frontends.pytorch.capture.training.hyperparameters import Guard, map_options
-from torchlower.frontends.pytorch.capture.training.trace import Recipe, TracedStep, autograd_nodes, trace_step
+from torchlower.frontends.pytorch.capture.training.batch import Batch
+from torchlower.frontends.pytorch.capture.training.gradients import autograd_nodes
+from torchlower.frontends.pytorch.capture.training.hyperparameters import map_options
+from torchlower.frontends.pytorch.capture.training.optimizers import finish_step, replaced_step
+from torchlower.frontends.pytorch.capture.training.snapshot import Snapshot
+from torchlower.frontends.pytorch.capture.training.step import Recipe
+from torchlower.frontends.pytorch.capture.training.trace import TracedStep, trace_step
 from torchlower.frontends.pytorch.capture.whole import keeping_whole
 from torchlower.options import CompileOptions, Decompositions
-from torchlower.runtime.compiled import CompiledFunction
 from torchlower.runtime.interrupts import Uninterrupted
 from torchlower.runtime.specializations import Specializations
 from torchlower.sharding import Sharding
-from torchlower.training.snapshot import Snapshot
-
-Batch = tuple[dict[str, trees.Tree], list[str], list[torch.Tensor]]
+from torchlower.training.variant import Variant
 
 _RECOMPILED = (
-    "this training step has been compiled {count} times: once for each shape of batch and each Python value in it or "
-    "on the model. Pad batches to a few shapes, and pass numbers as tensors"
+    "this training step has been compiled {count} times, now because {cause} changed. Pad batches to a few shapes, "
+    "and keep numbers that change in tensors"
 )
 
 
@@ -74,19 +76,6 @@ def train_step(
     return TrainStep(Recipe(model, optimizer, loss_fn, max_grad_norm, before_update), options, sharding)
 
 
-@dataclass
-class _Variant:
-    """The step, compiled for one kind of batch and one layout of the model and the optimizer."""
-
-    key: Any
-    guards: frozenset[Guard]
-    created: tuple[tuple[str, str], ...]
-    tensors: Mapping[str, torch.Tensor]  # those that no snapshot has: hyperparameters, and what the loss closes over
-    function: CompiledFunction
-    snapshot: Snapshot | None
-    layout: list[Any]
-
-
 class TrainStep:
     """Called with a batch, it takes one step and returns what the loss function returned."""
 
@@ -97,7 +86,7 @@ class TrainStep:
         self._positional = _positional_names(recipe.loss_fn)
         self._number_dtype = _number_dtype(options)
         self._snapshot: Snapshot | None = None
-        self._variants: Specializations[_Variant] = Specializations(_RECOMPILED)
+        self._variants: Specializations[Variant] = Specializations(_RECOMPILED)
         self._numbers: dict[str, float] = {}
         self._number_tensors: dict[str, torch.Tensor] = {}
         self._lock = threading.RLock()
@@ -115,20 +104,13 @@ class TrainStep:
         with self._lock:
             snapshot = self._current_snapshot()
             if self._placing:
-                names = [leaf for name, tree in batch[0].items() for leaf in tree.leaf_names(name)]
-                batch = batch[0], batch[1], self._placing.whole_batch(names, batch[2])
-            variant = self._variant_for(snapshot, batch)
+                batch = replace(batch, leaves=self._placing.whole_batch(batch.names(), batch.leaves))
+            containers, objects, values = batch.parts(batch.values)
+            anchors = snapshot.anchors + containers
+            variant = self._variant_for(snapshot, batch, anchors, objects, values)
             with Uninterrupted():
-                result = variant.function.signature.outputs.build(iter(variant.function.run(batch[2])))
-                if variant.created:
-                    result, created = result
-                    for (name, key), tensor in zip(variant.created, created, strict=True):
-                        optimizer.state[snapshot.tensors[name]][key] = tensor.clone()
-                if snapshot.unborn:
-                    _deliver_states(snapshot, variant.function, optimizer)
-                optimizer._opt_called = True  # or a scheduler warns that it was stepped first
-            for hook in optimizer._optimizer_step_post_hooks.values():
-                hook(optimizer, (optimizer,), {})
+                result = variant.run(snapshot, batch.leaves, anchors)
+            finish_step(optimizer)
         return result
 
     def lower(
@@ -145,12 +127,12 @@ class TrainStep:
         with self._lock:
             numbers = {name: _scalar(x, _number_dtype(options)) for name, x in self._read_options()[0].items()}
             snapshot = Snapshot(self._recipe.model, self._recipe.optimizer)  # with first states of the module's own
-            program = self._trace(snapshot, numbers, self._checked_batch(args, kwargs), options).program
+            program = self._trace(
+                snapshot, numbers, self._checked_batch(args, kwargs), options, is_portable=True
+            ).program
         return make_module({"main": program}, options)
 
     def _checked_batch(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Batch:
-        if self._recipe.optimizer._optimizer_step_pre_hooks:
-            raise ArgumentError("the optimizer has a pre-step hook, which would see no gradients; use before_update")
         positional = self._positional[: len(args)] + [f"batch[{i}]" for i in range(len(self._positional), len(args))]
         if twice := kwargs.keys() & positional:
             raise ArgumentError(f"argument '{twice.pop()}' is given twice")
@@ -161,7 +143,7 @@ class TrainStep:
         for leaf in leaves:
             if leaf.requires_grad:
                 _refuse_lost_gradient(leaf, self._recipe.optimizer)
-        return inputs, positional, leaves
+        return Batch(inputs, positional, leaves, [*args, *kwargs.values()])
 
     def _current_snapshot(self) -> Snapshot:
         if self._snapshot is None or not self._snapshot.is_current():
@@ -180,7 +162,10 @@ class TrainStep:
         options = [map_options(i, group, lambda name, x: numbers.__setitem__(name, float(x))) for i, group in groups]
         return numbers, options
 
-    def _variant_for(self, snapshot: Snapshot, batch: Batch) -> _Variant:
+    def _variant_for(
+        self, snapshot: Snapshot, batch: Batch, anchors: list[Any], objects: list[Any], values: list[Any]
+    ) -> Variant:
+        optimizer = self._recipe.optimizer
         numbers, options = self._read_options()
         for name, number in numbers.items() - self._numbers.items():
             if name not in self._number_tensors:
@@ -188,50 +173,46 @@ class TrainStep:
             self._number_tensors[name].fill_(number)
             self._numbers[name] = number
         key = (
-            [(x.shape, x.dtype, x.device, x.requires_grad) for x in batch[2]],
-            list(batch[0].items()),
-            batch[1],
+            [(x.shape, x.dtype, x.device, x.requires_grad) for x in batch.leaves],
+            list(batch.inputs.items()),
+            list(map(repr, values)),  # 0.0 equals -0.0, and 1 equals True
+            batch.positional,
             ambient_autocast(),
             options,
+            (type(optimizer).step, replaced_step(optimizer)),
         )
         for variant in self._variants:
-            fits = variant.key == key and (variant.snapshot is snapshot or variant.layout == snapshot.layout)
-            if fits and all(guard.holds(numbers) for guard in variant.guards):
+            if variant.fits(key, snapshot, numbers, anchors, objects):
                 break
         else:
             variant = self._compile(key, snapshot, {name: self._number_tensors[name] for name in numbers}, batch)
+            if not variant.fits(key, snapshot, numbers, anchors, objects):
+                raise LoweringError(f"'{variant.guards.changed}' changed while the step was compiled", "capture")
         if variant.snapshot is not snapshot:
             # Every such variant lets go of the old tensors, which a loaded checkpoint has replaced.
             for each in (each for each in self._variants if each.layout == snapshot.layout):
-                each.function, each.snapshot = (
-                    each.function.with_tensors({**each.tensors, **snapshot.tensors}),
-                    snapshot,
-                )
+                each.move_to(snapshot)
         return variant
 
     def _trace(
-        self, snapshot: Snapshot, numbers: Mapping[str, torch.Tensor], batch: Batch, options: CompileOptions
+        self,
+        snapshot: Snapshot,
+        numbers: Mapping[str, torch.Tensor],
+        batch: Batch,
+        options: CompileOptions,
+        is_portable: bool,
     ) -> TracedStep:
         with keeping_whole(whole_operators(options)):
-            traced = trace_step(self._recipe, snapshot.tensors, snapshot.states, numbers, batch)
+            traced = trace_step(self._recipe, snapshot, numbers, batch, is_portable)
         return (
             replace(traced, program=self._placing.place(traced.program, snapshot.states)) if self._placing else traced
         )
 
-    def _compile(self, key: Any, snapshot: Snapshot, numbers: Mapping[str, torch.Tensor], batch: Batch) -> _Variant:
-        traced = self._trace(snapshot, numbers, batch, self._options)
-        function = make_callable(traced.program, self._options)
-        others = {name: tensor for name, tensor in traced.program.tensors.items() if name not in snapshot.tensors}
-        variant = _Variant(key, traced.guards, traced.created, others, function, snapshot, snapshot.layout)
-        return self._variants.add(variant)
-
-
-def _deliver_states(snapshot: Snapshot, function: CompiledFunction, optimizer: torch.optim.Optimizer) -> None:
-    """As in eager, only a parameter that has had a gradient gets state."""
-    written = {slot.name for slot in function.signature.results if slot.kind == "state"}
-    for parameter, state in snapshot.unborn.items():
-        if any(snapshot.name_of(tensor) in written for tensor in state.values()):
-            optimizer.state[parameter].update(state)
+    def _compile(self, key: Any, snapshot: Snapshot, numbers: Mapping[str, torch.Tensor], batch: Batch) -> Variant:
+        cause = next((variant.difference(key, snapshot) for variant in self._variants), "")
+        traced = self._trace(snapshot, numbers, batch, self._options, is_portable=False)
+        variant = Variant(key, traced, make_callable(traced.program, self._options), snapshot)
+        return self._variants.add(variant, cause=cause)
 
 
 def _number_dtype(options: CompileOptions) -> torch.dtype:

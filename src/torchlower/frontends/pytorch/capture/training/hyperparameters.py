@@ -8,9 +8,14 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from torchlower.frontends.pytorch.capture.recorder import outside_tracing
+
 # Users write these as `0`. Any other integer may be a count or an axis, and stays a constant.
 _REAL_VALUED = {"lr", "momentum", "dampening", "weight_decay", "lr_decay", "eps", "betas", "alpha"}
 _COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+_TO_PYTHON: dict[str, Callable[..., Any]] = {"bool": bool, "float": float, "int": int, "format": format}
+_AUGMENTED = {f"__i{name}__": f"__{name}__" for name in ("add", "sub", "mul", "truediv", "pow")} | {"__idiv__": "div"}
+_SCALAR_KEYWORDS = ("alpha", "beta", "value")
 _SCALED: dict[str, tuple[str, Callable[..., torch.Tensor]]] = {
     "add": ("alpha", lambda scale, x, y: x + scale * y),
     "sub": ("alpha", lambda scale, x, y: x - scale * y),
@@ -49,37 +54,93 @@ class Guard:
         return self.compare(numbers[self.name], self.other) == self.outcome
 
 
+@dataclass(frozen=True)
+class _Number:
+    """A tensor where eager has a Python number. Its `value` is known if it follows from the hyperparameters `names`."""
+
+    tensor: torch.Tensor
+    value: float | None = None
+    names: frozenset[str] = frozenset()
+    is_option: bool = False
+
+
 class NumbersAsTensors(TorchFunctionMode):
-    def __init__(self, fakes: Mapping[str, torch.Tensor], numbers: Mapping[str, float], dtype: torch.dtype) -> None:
+    """Where Python needs a number's value, as `math.sqrt` does, the program is fixed at that value, with a guard."""
+
+    def __init__(self, fakes: Mapping[str, torch.Tensor], values: Mapping[str, float], dtype: torch.dtype) -> None:
         super().__init__()
         self.guards: set[Guard] = set()
-        self._names = {id(tensor): name for name, tensor in fakes.items()}
-        self._numbers, self._dtype = numbers, dtype
+        self.is_updating = False  # in the optimizer's step, where `item` gives a tensor too
+        self._numbers = {id(x): _Number(x, values[name], frozenset([name]), True) for name, x in fakes.items()}
+        self._values, self._dtype = values, dtype
+
+    def is_number(self, value: Any) -> bool:
+        return id(value) in self._numbers
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, spelling = kwargs or {}, getattr(function, "__name__", "")
-        action = spelling.strip("_")
-        if name := self._names.get(id(args[0])) if args else None:
-            if action == "bool":
-                return self._branch(name, operator.ne, 0)
-            if action in _COMPARISONS and isinstance(args[1], int | float):
-                return self._branch(name, _COMPARISONS[action], args[1])
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():
+            return function(*args, **kwargs)
+        spelling = getattr(function, "__name__", "")
+        action, number = spelling.strip("_"), self._numbers.get(id(args[0])) if args else None
+        is_in_place = spelling == f"{action}_" or spelling in _AUGMENTED
+        if number is not None:
+            if number.is_option and action == "bool":
+                return self._branch(number, operator.ne, 0)
+            if number.is_option and action in _COMPARISONS and isinstance(args[1], int | float):
+                return self._branch(number, _COMPARISONS[action], args[1])
+            if action in _TO_PYTHON and number.value is not None:
+                return _TO_PYTHON[action](self._fixed(args[0]), *args[1:])
             if action == "to":  # Adam rounds a tensor's beta to the parameter's type, but never a number's
                 return args[0]
-        if action == "item":
-            return args[0].reshape(()).to(self._dtype)
+            if is_in_place:  # `lr *= 2` makes a new number
+                function, is_in_place = getattr(torch.Tensor, _AUGMENTED.get(spelling, action)), False
+        if action == "item" and (self.is_updating or number is not None):
+            return args[0] if number else self._note(_Number(args[0].reshape(()).to(self._dtype, copy=True)))
+        tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
+        if number is not None and all(map(self.is_number, tensors)) and not action.endswith("like"):
+            return self._derived(function, args, kwargs, [self._numbers[id(x)] for x in tensors])
         if action in _SCALED and not spelling.startswith("_"):
             keyword, formula = _SCALED[action]
             scale, operands = (
                 (args[2], args[:2]) if action == "lerp" and len(args) == 3 else (kwargs.get(keyword), args)
             )
-            if isinstance(scale, torch.Tensor) and not scale.ndim and kwargs.keys() <= {keyword}:
+            is_scalar = isinstance(scale, torch.Tensor) and not scale.ndim and kwargs.keys() <= {keyword}
+            if is_scalar and (self.is_updating or self.is_number(scale)):
                 result = _scaled(formula, scale, *operands)
-                return args[0].copy_(result) if spelling.endswith("_") else result
+                return args[0].copy_(result) if is_in_place else result
+        kwargs = {key: self._fixed(x) if key in _SCALAR_KEYWORDS else x for key, x in kwargs.items()}
+        if not self.is_updating and len(tensors) == 2 and sum(map(self.is_number, tensors)) == 1:
+            (other,) = (x for x in tensors if not self.is_number(x))
+            dtype = torch.result_type(other, 1.0)  # a number never widens a tensor, even one of rank 0
+            args = [x.to(dtype) if self.is_number(x) and not other.ndim else x for x in args]
         return function(*args, **kwargs)
 
-    def _branch(self, name: str, compare: Callable[[float, float], bool], other: float) -> bool:
-        outcome = compare(self._numbers[name], other)
+    def _note(self, number: _Number) -> torch.Tensor:
+        return self._numbers.setdefault(id(number.tensor), number).tensor
+
+    def _derived(self, function: Any, args: Any, kwargs: Any, operands: list[_Number]) -> Any:
+        result = function(*args, **kwargs)
+        if not isinstance(result, torch.Tensor) or result.ndim:
+            return result
+        if any(operand.value is None for operand in operands):
+            return self._note(_Number(result))
+        with outside_tracing(), torch._C.DisableTorchFunction():
+            real = {id(x.tensor): torch.tensor(x.value, dtype=x.tensor.dtype, device="cpu") for x in operands}
+            value = function(*(real.get(id(x), x) for x in args), **{k: real.get(id(x), x) for k, x in kwargs.items()})
+            value = value.item()
+        return self._note(_Number(result, value, frozenset().union(*(operand.names for operand in operands))))
+
+    def _fixed(self, value: Any) -> Any:
+        number = self._numbers.get(id(value))
+        if number is None or number.value is None:
+            return value
+        self.guards |= {Guard(name, operator.eq, self._values[name], True) for name in number.names}
+        return number.value
+
+    def _branch(self, number: _Number, compare: Callable[[float, float], bool], other: float) -> bool:
+        (name,) = number.names
+        outcome = compare(self._values[name], other)
         self.guards.add(Guard(name, compare, other, outcome))
         return outcome
 

@@ -1,30 +1,36 @@
-"""Runs an optimizer's own `step` on fake tensors, leaving the user's object alone."""
+"""Runs an optimizer's own `step` on fake tensors."""
 
 import collections
 import contextlib
+import functools
 import inspect
+import operator
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from torchlower.errors import UnsupportedError
 from torchlower.frontends.pytorch.capture.training.hyperparameters import map_options
+from torchlower.frontends.pytorch.capture.training.python.views import VALUES
+from torchlower.frontends.pytorch.capture.training.python.watch import Watch
 
 States = Mapping[torch.Tensor, Mapping[str, Any]]
 
 # These branch in Python on the step count, except in the form that they have for CUDA graphs.
 _NEED_CAPTURABLE = (torch.optim.RAdam, torch.optim.ASGD)
+_KERNEL_CHOICES = ("foreach", "fused", "capturable")
 
 
 def _copy_of(optimizer: Optimizer, groups: Sequence[dict[str, Any]], states: States) -> Any:
     copy = object.__new__(type(optimizer))
     vars(copy).update({name: value for name, value in vars(optimizer).items() if name != "step"})
     copy.param_groups, copy.state = list(groups), collections.defaultdict(dict, {p: dict(s) for p, s in states.items()})
-    copy._optimizer_step_pre_hooks, copy._optimizer_step_post_hooks = {}, {}
     for group in groups:
-        group.update({key: False for key in ("foreach", "fused", "capturable") if key in group})
+        group.update({key: False for key in _KERNEL_CHOICES if key in group})
     return copy
 
 
@@ -52,59 +58,102 @@ def first_states(optimizer: Optimizer) -> dict[torch.Tensor, dict[str, Any]]:
     return made
 
 
-def update(
-    optimizer: Optimizer,
-    states: States,
-    fake_of: Callable[[torch.Tensor], torch.Tensor],
-    numbers: Mapping[str, torch.Tensor],
-) -> dict[tuple[torch.Tensor, str], torch.Tensor]:
-    """Takes one step on the fake tensors, and returns the state that the step created, by parameter and key."""
-    groups = [
-        {
-            **group,
-            **map_options(at, group, lambda name, _: numbers[name]),
-            "params": list(map(fake_of, group["params"])),
-        }
-        for at, group in enumerate(optimizer.param_groups)
-    ]
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    before = {
-        fake_of(p): {key: fake_of(x) if isinstance(x, torch.Tensor) else x for key, x in states.get(p, {}).items()}
-        for p in parameters
-    }
-    copy = _copy_of(optimizer, groups, before)
-    is_captured = isinstance(optimizer, _NEED_CAPTURABLE)
-    for group in groups if is_captured else ():
-        group["capturable"] = True
-    options, step = [dict(group) for group in groups], type(optimizer).step
-    with torch.compiler._compile_session_context() if is_captured else contextlib.nullcontext():
-        (step.__wrapped__ if getattr(step, "hooked", False) else step)(copy)
-    for old, group in zip(options, groups, strict=True):
-        if changed := [key for key in group if key not in old or group[key] is not old[key]]:
-            raise UnsupportedError(f"the optimizer's step changes the option '{changed[0]}'; keep it in its state")
-    created, replaced = {}, []
-    for parameter in parameters:
-        old = before[fake_of(parameter)]
-        for key, new in copy.state[fake_of(parameter)].items():
-            if new is old.get(key):
-                continue
-            if not isinstance(new, torch.Tensor):
-                raise UnsupportedError(
-                    f"the optimizer keeps '{key}' as a Python {type(new).__name__}; make it a tensor"
-                )
-            if isinstance(old.get(key), torch.Tensor):
-                replaced.append((f"the optimizer's '{key}'", old[key], new))
-            else:
-                created[parameter, key] = new
-    overwrite(replaced)
-    return created
+def replaced_step(optimizer: Optimizer) -> Callable[[], Any] | None:
+    """What the user put in place of this optimizer's `step`. A scheduler's wrapper only notes that it was called."""
+    step = vars(optimizer).get("step")
+    is_schedulers = hasattr(step, "_wrapped_by_lr_sched") and step.__code__.co_filename == _SCHEDULERS
+    return None if is_schedulers and getattr(step, "__wrapped__", None) is type(optimizer).step else step
 
 
-def overwrite(replaced: Sequence[tuple[str, torch.Tensor, Any]]) -> None:
-    """Turns assignments of new tensors into writes to the old ones, which is how state outlives a call."""
-    for name, old, new in replaced:
-        if not isinstance(new, torch.Tensor) or (new.shape, new.dtype) != (old.shape, old.dtype):
-            raise UnsupportedError(f"the step replaces {name} with something of another shape or type")
-    with torch.no_grad():
-        for (_, old, _), new in zip(replaced, [new.clone() for _, _, new in replaced], strict=True):
-            old.copy_(new)
+_SCHEDULERS = torch.optim.lr_scheduler.__file__
+
+
+def _runs_hooks_last(optimizer: Optimizer) -> bool:
+    return replaced_step(optimizer) is None and getattr(type(optimizer).step, "hooked", False)
+
+
+def finish_step(optimizer: Optimizer) -> None:
+    """Post-step hooks that come last are left out of the trace, so that they see real values and may do anything."""
+    optimizer._opt_called = True  # or a scheduler warns that it was stepped first
+    if _runs_hooks_last(optimizer):
+        for hook in (*optimizer._optimizer_step_post_hooks.values(), *_global_optimizer_post_hooks.values()):
+            hook(optimizer, (optimizer,), {})
+
+
+def _with_wrapped(optimizer: Optimizer) -> list[Optimizer]:
+    found = [optimizer]
+    for each in found:
+        held = [x for value in vars(each).values() for x in (value if type(value) in (list, tuple) else [value])]
+        found += [x for x in held if isinstance(x, Optimizer) and x not in found]
+    return found
+
+
+def watch_optimizer(watch: Watch, optimizer: Optimizer, states: States, numbers: Mapping[str, torch.Tensor]) -> None:
+    """Shows the trace the optimizer with `states`, and with `numbers` for its hyperparameters."""
+    watch.ignored |= {(id(each), "_opt_called") for each in _with_wrapped(optimizer)} | {(id(optimizer), "step")}
+    watch.root("optimizer", optimizer)
+    watch.root("optimizer.step", replaced_step(optimizer))
+    watch.root("the global optimizer hooks", _global_optimizer_pre_hooks)
+    watch.root("the optimizer's hooks", getattr(optimizer, "_optimizer_step_pre_hooks", None))
+    if not _runs_hooks_last(optimizer) or any(getattr(kind.step, "hooked", 0) for kind in _steps_within(optimizer)):
+        watch.root("the global optimizer hooks", _global_optimizer_post_hooks)
+        for each in _with_wrapped(optimizer):
+            watch.root("the optimizer's hooks", getattr(each, "_optimizer_step_post_hooks", None))
+    watch.root("optimizer.param_groups", optimizer.param_groups)
+    watch.root("optimizer.state", optimizer.state)
+    for key, state in states.items():
+        watch.root("optimizer.state[...]", state)
+        if state is not optimizer.state.get(key):
+            watch.show(optimizer.state, "items", watch.substitute(key), state)
+        for name, value in state.items() if isinstance(state, dict) else ():
+            if not isinstance(value, torch.Tensor):
+                watch.root(f"optimizer.state[...][{name!r}]", value)
+    for at, group in enumerate(optimizer.param_groups):
+        for key, value in map_options(at, group, lambda name, _: numbers[name]).items():
+            if value is not group[key]:
+                watch.show(group, "items", key, value)
+            elif not isinstance(value, VALUES):
+                watch.root(f"optimizer.param_groups[{at}][{key!r}]", value)
+    for each in _with_wrapped(optimizer):
+        for group in each.param_groups:
+            for key in (key for key in _KERNEL_CHOICES if key in group):
+                watch.show(group, "items", key, key == "capturable" and isinstance(each, _NEED_CAPTURABLE))
+
+
+def _steps_within(optimizer: Optimizer) -> list[Any]:
+    """The classes whose `step` this one's may call, each of which would run the hooks again."""
+    definers = [kind for kind in type(optimizer).__mro__ if "step" in vars(kind)]
+    inherited = definers[1:] if not type(optimizer).step.__module__.startswith("torch.") else []
+    return [*inherited, *map(type, _with_wrapped(optimizer)[1:])]
+
+
+def update(optimizer: Optimizer) -> None:
+    family = _with_wrapped(optimizer)
+    with contextlib.ExitStack() as stack:
+        if any(isinstance(each, _NEED_CAPTURABLE) for each in family):
+            stack.enter_context(torch.compiler._compile_session_context())
+        if any(isinstance(each, torch.optim.Adafactor) for each in family):
+            _choose_without_branching(stack, vars(sys.modules["torch.optim._adafactor"]))
+        if not _runs_hooks_last(optimizer):
+            optimizer.step()
+            return
+        for hook in (*_global_optimizer_pre_hooks.values(), *optimizer._optimizer_step_pre_hooks.values()):
+            changed = hook(optimizer, (optimizer,), {})
+            if changed is not None and (len(changed[0]), changed[1]) != (1, {}):
+                raise UnsupportedError("a pre-step hook gives the optimizer's step other arguments")
+        type(optimizer).step.__wrapped__(optimizer)
+
+
+def _choose_without_branching(stack: contextlib.ExitStack, namespace: dict[str, Any]) -> None:
+    """Adafactor takes Python's `min` and `max` of numbers that depend on data."""
+
+    def choose(builtin: Any, replaces: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != 2 or not any(isinstance(x, torch.Tensor) for x in args):
+            return builtin(*args, **kwargs)
+        like = next(x for x in args if isinstance(x, torch.Tensor))
+        first, second = (x if isinstance(x, torch.Tensor) else torch.full_like(like, x) for x in args)
+        return torch.where(replaces(second, first), second, first).item()
+
+    for builtin, replaces in ((min, operator.lt), (max, operator.gt)):
+        namespace[builtin.__name__] = functools.partial(choose, builtin, replaces)
+        stack.callback(namespace.pop, builtin.__name__)

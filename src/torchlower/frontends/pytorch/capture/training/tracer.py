@@ -2,16 +2,15 @@
 
 import sys
 import threading
-import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch._dynamo
+from torch import fx
 from torch.fx.experimental import proxy_tensor
 
-from torchlower.errors import UnsupportedError
 from torchlower.frontends.pytorch.capture.locations import users_frame
 
 
@@ -39,8 +38,11 @@ def admitting_nested_compiles() -> Iterator[None]:
         callbacks.remove_end_callback(restore)
 
 
-def record_users_lines() -> None:
-    """An operator of the backward pass gets the line of the forward operator that it comes from."""
+def record_users_lines(on_node: Callable[[fx.Node, bool], None]) -> None:
+    """An operator of the backward pass gets the line of the forward operator that it comes from.
+
+    `on_node` is told of each node, and whether the backward pass made it.
+    """
     tracer, outermost = proxy_tensor.get_proxy_mode().tracer, sys._getframe(1)
     create_node = tracer.create_node
     forward_lines: dict[int, str | None] = {}
@@ -51,20 +53,9 @@ def record_users_lines() -> None:
         if origin is None:
             forward_lines.setdefault(torch.autograd._get_sequence_nr() - 1, line)
         else:
-            _refuse_second_draw(node.target)
             line = line or forward_lines.get(origin._sequence_nr())
         node.stack_trace = line
+        on_node(node, origin is not None)
         return node
 
     tracer.create_node = located
-
-
-def _refuse_second_draw(target: Any) -> None:
-    """A checkpoint rewinds PyTorch's generator to draw the same values again, and the trace does not see that."""
-    is_random = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()) and "attention" not in str(target)
-    if is_random and any(
-        f.f_globals.get("__name__") == "torch.utils.checkpoint" for f, _ in traceback.walk_stack(None)
-    ):
-        raise UnsupportedError(
-            f"{target} would draw other values when a checkpoint recomputes it; turn checkpoints off"
-        )

@@ -1,0 +1,65 @@
+"""Gives a random operator that a checkpoint recomputes the values that it drew in the forward pass.
+
+A checkpoint rewinds PyTorch's generator, and fake tensors never draw from it. So the trace draws one number for each
+random operator, and an operator that gets the same number as an earlier one repeats it.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from torchlower.errors import UnsupportedError
+from torchlower.frontends.pytorch.capture.graphs import aten
+from torchlower.frontends.pytorch.capture.recorder import outside_tracing
+
+_SEED = 0x5EED_0F_7ACE
+
+
+class Draws:
+    """Made inside a fork of the generator."""
+
+    def __init__(self) -> None:
+        torch.default_generator.manual_seed(_SEED)
+        self._first: dict[int, fx.Node] = {}
+        self._repeats: list[tuple[fx.Node, fx.Node]] = []
+
+    def note(self, node: fx.Node, is_backward: bool) -> None:
+        if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()) or "attention" in str(node.target):
+            return
+        with outside_tracing(), torch._C.DisableTorchFunction():
+            number = int(torch.randint(2**62, (), device="cpu"))
+        first = self._first.setdefault(number, node)
+        is_rewound = first is not node and not (is_backward and first.target is node.target)
+        if is_rewound or torch.default_generator.initial_seed() != _SEED:
+            raise UnsupportedError(f"the step seeds or rewinds PyTorch's generator before {node.target}")
+        if first is not node:
+            self._repeats.append((first, node))
+
+    def repeat(self, graph: fx.Graph) -> None:
+        for first, again in self._repeats:
+            if again.target._schema.is_mutable:
+                again.target, again.kwargs = aten.copy_.default, {}
+                again.args = (again.args[0], _copy(graph, first, first))
+            elif isinstance(first.meta["val"], torch.Tensor):
+                again.target, again.args, again.kwargs = aten.clone.default, (_copy(graph, first, first),), {}
+            else:
+                for item in list(again.users):
+                    same = (user for user in first.users if user.args[1:] == item.args[1:])
+                    original = next(same, None) or _after(graph, first, item, operator.getitem, first, item.args[1])
+                    item.target, item.args = aten.clone.default, (_copy(graph, original, item),)
+                graph.erase_node(again)
+
+
+def _copy(graph: fx.Graph, node: fx.Node, like: fx.Node) -> fx.Node:
+    """Taken at once, since the forward pass may go on to write to what it drew."""
+    return _after(graph, node, like, aten.clone.default, node)
+
+
+def _after(graph: fx.Graph, node: fx.Node, like: fx.Node, target: Any, *args: Any) -> fx.Node:
+    with graph.inserting_after(node):
+        added = graph.call_function(target, args)
+    with like.meta["val"].fake_mode:
+        added.meta = {**like.meta, "val": torch.empty_like(like.meta["val"])}
+    return added

@@ -1,0 +1,194 @@
+"""The function that is traced: one turn of the eager training loop, on the user's own objects."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.modules import module as nn_module
+
+from torchlower import trees
+from torchlower.errors import UnsupportedError
+from torchlower.frontends.pytorch.capture.training import optimizers
+from torchlower.frontends.pytorch.capture.training.batch import Batch
+from torchlower.frontends.pytorch.capture.training.draws import Draws
+from torchlower.frontends.pytorch.capture.training.fakes import FakeTensors, is_like, overwrite
+from torchlower.frontends.pytorch.capture.training.gradients import backward
+from torchlower.frontends.pytorch.capture.training.hyperparameters import NumbersAsTensors
+from torchlower.frontends.pytorch.capture.training.python.accesses import READ
+from torchlower.frontends.pytorch.capture.training.python.effects import Effects, path_of
+from torchlower.frontends.pytorch.capture.training.python.following import following
+from torchlower.frontends.pytorch.capture.training.python.guards import Guards
+from torchlower.frontends.pytorch.capture.training.python.watch import Watch, Write
+from torchlower.frontends.pytorch.capture.training.snapshot import Snapshot, hooks_of
+from torchlower.frontends.pytorch.capture.training.tracer import record_users_lines
+
+_GLOBAL_HOOKS = [f"_global_{kind}_hooks" for kind in ("forward", "forward_pre", "backward", "backward_pre")]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What the user gave to `train_step`."""
+
+    model: torch.nn.Module
+    optimizer: torch.optim.Optimizer
+    loss_fn: Callable[..., Any]
+    max_grad_norm: float | None = None
+    before_update: Callable[[torch.nn.Module], object] | None = None
+
+
+@dataclass
+class Step:
+    recipe: Recipe
+    snapshot: Snapshot
+    resident: Mapping[str, torch.Tensor]
+    numbers: Mapping[str, torch.Tensor]
+    batch: Batch
+    draws: Draws
+    is_portable: bool
+
+    def __post_init__(self) -> None:
+        self._values = {name: float(number) for name, number in self.numbers.items()}
+        self._dtype = next((number.dtype for number in self.numbers.values()), torch.float64)
+
+    def run(self, *fakes: torch.Tensor) -> tuple[Any, ...]:
+        record_users_lines(self.draws.note)
+        remaining = iter(fakes)
+        self._fakes = FakeTensors([(tensor, next(remaining)) for tensor in self.resident.values()])
+        numbers = {name: next(remaining) for name in self.numbers}
+        arguments = {name: tree.build(remaining) for name, tree in self.batch.inputs.items()}
+        containers, objects, _ = self.batch.parts(arguments.values())
+        self._numbers = NumbersAsTensors(numbers, self._values, self._dtype)
+        self._watch = watch = Watch(dict(self._fakes.by_id), _refuse_data_parallel)
+        with watch.undoing():
+            self._watch_roots(numbers, arguments, [*containers, *objects])
+            checks = [self._shadow(name, tensor) for name, tensor in self.resident.items()]
+            with self._numbers, self._fakes, following(watch):
+                result = self._take_step(arguments)
+            for check in checks:
+                check()
+            replaced = self._settle_writes([*self.snapshot.anchors, *containers], objects)
+        self.branches = frozenset(self._numbers.guards)
+        leaves: list[Any] = []
+        computed = self.effects.computed
+        self.effects.numbers = [at for at, value in enumerate(computed) if self._numbers.is_number(value)]
+        self.outputs = trees.flatten((result, computed) if computed else result, leaves)
+        leaves = [x.clone() if isinstance(x, torch.Tensor) and replaced else x for x in map(self._fakes.of, leaves)]
+        overwrite(replaced)
+        overwrite(self._fakes.assignments(self._name_of))
+        return tuple(leaves)
+
+    def _watch_roots(self, numbers: Mapping[str, torch.Tensor], arguments: Mapping[str, Any], parts: list[Any]) -> None:
+        watch, recipe = self._watch, self.recipe
+        for prefix, module in self.snapshot.modules.items():
+            watch.root(f"model.{prefix}"[:-1], module)
+            tensors = [name for name, value in vars(module).items() if isinstance(value, torch.Tensor)]
+            watch.name_attributes([(name, READ) for name in tensors], module)
+        optimizers.watch_optimizer(watch, recipe.optimizer, self.snapshot.states, numbers)
+        for name in _GLOBAL_HOOKS:
+            watch.root("the global module hooks", getattr(nn_module, name))
+        for name, value in (*arguments.items(), ("loss_fn", recipe.loss_fn), ("before_update", recipe.before_update)):
+            if not isinstance(value, torch.Tensor):
+                watch.root(name, value)
+        for container in parts:  # the caller guards what is in the containers, even in their attributes
+            watch.open_all(container)
+
+    def _shadow(self, name: str, tensor: torch.Tensor) -> Callable[[], None]:
+        """Gives the fake the tensor's hooks and attributes. Returns what looks, after the step, at how it changed."""
+        fake = self._fakes.of(tensor)
+        storage, requires_grad, own = fake.untyped_storage(), fake.requires_grad, set(vars(fake))
+        registers = fake.register_hook, fake.register_post_accumulate_grad_hook
+        for hooks, register in zip(hooks_of(tensor), registers, strict=True) if requires_grad else ():
+            self._watch.root(f"the hooks of {name}", hooks)
+            for hook in (hooks or {}).values():
+                register(hook)
+        is_plain = type(tensor) is torch.nn.Parameter
+        if is_plain:
+            self._watch.root(name, vars(tensor))
+            vars(fake).update({key: value for key, value in vars(tensor).items() if key not in own})
+
+        def check() -> None:
+            if fake.requires_grad != requires_grad and isinstance(tensor, torch.nn.Parameter):
+                raise UnsupportedError(f"the step changes `requires_grad` of '{name}' for good; do so between steps")
+            if fake.untyped_storage() is not storage and not self._fakes.has_new_data(fake):
+                raise UnsupportedError(f"the step gives '{name}' other memory in its backward pass; use `copy_`")
+            if is_plain:
+                vars(tensor).update(
+                    {key: value for key, value in vars(fake).items() if key[0] != "_" and key not in own}
+                )
+
+        return check
+
+    def _take_step(self, arguments: Mapping[str, Any]) -> Any:
+        recipe, positional = self.recipe, self.batch.positional
+        keywords = {name: value for name, value in arguments.items() if name not in positional}
+        result = recipe.loss_fn(recipe.model, *[arguments[name] for name in positional], **keywords)
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            with torch.autograd.set_multithreading_enabled(False):  # another thread's hooks would go unwatched
+                backward(result[0] if isinstance(result, tuple | list) and result else result, self._fakes.by_id)
+            if recipe.before_update is not None:
+                with torch.no_grad():
+                    recipe.before_update(recipe.model)
+            if recipe.max_grad_norm is not None:
+                parameters = [p for group in recipe.optimizer.param_groups for p in group["params"]]
+                torch.nn.utils.clip_grad_norm_(parameters, recipe.max_grad_norm, foreach=False)
+            self._numbers.is_updating = True
+            optimizers.update(recipe.optimizer)
+        return result
+
+    def _settle_writes(self, anchors: Sequence[Any], objects: Sequence[Any]) -> list[tuple[str, torch.Tensor, Any]]:
+        """Makes the guards and the effects, and returns the assignments that become writes to the old tensors."""
+        writes, own = self._watch.writes(), set(map(id, self.snapshot.anchors))
+        self.guards = Guards(self._watch, writes, anchors, objects)
+
+        def old(write: Write) -> Any:
+            return write.holder.shown.get(write.key)
+
+        def effects_without(replaced: Sequence[Write]) -> Effects:
+            others = [write for write in writes if not any(write is each for each in replaced)]
+            return Effects(self._watch, self.guards, self._portable(others), self._fakes.real_of)
+
+        replaced = [
+            write
+            for write in writes
+            if is_like(old(write), write.value) and not isinstance(old(write), torch.nn.Parameter)
+            if self._name_of(old(write)) and (self.is_portable or id(write.holder.owner) in own)
+        ]
+        self.effects = effects_without(replaced)
+        is_shared = len({id(old(write)) for write in replaced}) < len(replaced)
+        if not self.is_portable and (is_shared or any(self.effects.mention(old(write)) for write in replaced)):
+            replaced, self.effects = [], effects_without([])
+        return [(f"'{path_of(write)}'", old(write), write.value) for write in replaced]
+
+    def _portable(self, writes: list[Write]) -> list[Write]:
+        """Of a portable step's effects, only new optimizer state is kept, as results."""
+        if not self.is_portable:
+            return writes
+        states = {id(self.recipe.optimizer.state), *map(id, self.snapshot.states.values())}
+        for write in writes:
+            values = write.value.values() if isinstance(write.value, dict) else [write.value]
+            if id(write.holder.owner) in states and not all(isinstance(x, torch.Tensor) for x in values):
+                raise UnsupportedError("the optimizer's state changes in Python, and MLIR can carry only tensors")
+            if id(write.holder.owner) not in states and isinstance(write.value, torch.Tensor | int | float | list):
+                warnings.warn(
+                    f"the step changes '{path_of(write)}', but a lowered step can only write to tensors that exist "
+                    "before it. If the change must last, make it a buffer",
+                    stacklevel=2,
+                )
+        return [write for write in writes if id(write.holder.owner) in states]
+
+    def _name_of(self, tensor: torch.Tensor) -> str | None:
+        """None for a tensor that does not outlive the step."""
+        real = self._fakes.real_of.get(id(tensor))
+        if real is None:
+            return None
+        return next((name for name, each in self.resident.items() if each is real), "a tensor outside the model")
+
+
+def _refuse_data_parallel(value: Any) -> None:
+    if any(kind.__name__ in ("DistributedDataParallel", "FullyShardedDataParallel") for kind in type(value).__mro__):
+        raise UnsupportedError(
+            f"{type(value).__name__} averages gradients where a trace cannot see it; "
+            "give train_step the module inside, with sharding="
+        )
