@@ -12,6 +12,8 @@ from torchlower.ir import TensorType
 from torchlower.ir.interpreter import interpret
 from torchlower.tensors import ir_dtype
 
+ENGINES = ["xla", "iree"]  # those that compile
+
 
 def load_text(engine, text, entry, arguments, results, weights=(), **others):
     return engine.executable(Code(arguments, results, text, entry=entry, weights=weights, **others))

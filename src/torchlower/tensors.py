@@ -50,3 +50,9 @@ def is_borrowed_parameter(tensor: torch.Tensor) -> bool:
     """Whether this is a parameter in memory that PyTorch did not allocate, such as a mapped checkpoint."""
     storage = tensor.untyped_storage()
     return isinstance(tensor, torch.nn.Parameter) and not storage.resizable() and not storage.is_shared()
+
+
+def with_plain_bools(tensor: torch.Tensor) -> torch.Tensor:
+    """PyTorch takes any byte but 0 for true, and Pillow writes 255. Engines expect 1."""
+    is_mask = tensor.dtype is torch.bool and not lacks_values(tensor)
+    return tensor.view(torch.uint8).bool() if is_mask else tensor

@@ -114,7 +114,7 @@ def test_a_text_engine_sees_its_composites_and_no_others():
 
 def test_a_misspelt_composite_is_named():
     interpreting(composites={"layernorm"})
-    with pytest.raises(LoweringError, match="no composite named 'layernorm'.*layer_norm"):
+    with pytest.raises(LoweringError, match=r"no composite named 'layernorm'.*layer_norm"):
         torchlower.compile(nn.Tanh(), X, engine="mine")
 
 

@@ -25,5 +25,5 @@ def test_a_pass_that_breaks_the_graph_is_named():
         return dataclasses.replace(graph, nodes=graph.nodes[::-1])
 
     graph = trace(lambda x: ops.exp(ops.sin(x)), [TensorType((2,), DType.F32)])
-    with pytest.raises(LoweringError, match="after the pass 'reverse_nodes'.*before its definition"):
+    with pytest.raises(LoweringError, match=r"after the pass 'reverse_nodes'.*before its definition"):
         run_pipeline([reverse_nodes], graph)

@@ -43,7 +43,9 @@ class Compiler:
         run = on_own_devices(after_checks(guard.on_host, run), signature)
         is_atomic = self._engine.writes_atomically and len(code.donated) == len(signature.written())
         explain, profile = getattr(executable, "explain", str), getattr(executable, "profile", None)
-        return Loaded(run, explain, profile, may_tear=bool(code.donated) and not is_atomic)
+        return Loaded(
+            run, explain, profile, may_tear=bool(getattr(executable, "donated", code.donated)) and not is_atomic
+        )
 
     def _checks(self, code: Code) -> Executable | None:
         """Assertions that run on the engine before the code does."""

@@ -19,7 +19,7 @@ from typing import TypeVar
 
 Loaded = TypeVar("Loaded")
 
-_FORMAT = "1"
+_FORMAT = "2"
 _DEFAULT_BYTES = 1 << 30
 _MAX_ENTRIES = 2000  # each write lists the folder
 _DIGEST_BYTES = 32

@@ -23,7 +23,7 @@ ENGINES: Registry[type["Engine"]] = Registry("torchlower.engines")
 
 
 class Executable(Protocol):
-    """It may also have `explain()`, which gives text, and `profile(arguments)`."""
+    """It may also have `explain()`, `profile(arguments)`, and `donated` if it uses less than it was given."""
 
     def __call__(self, arguments: Sequence[torch.Tensor], /) -> list[torch.Tensor]:
         """Runs on contiguous tensors, outside autograd.

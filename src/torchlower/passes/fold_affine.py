@@ -8,6 +8,8 @@ from torchlower.ir import DType, Graph, Node, Trait, Value, ops
 from torchlower.ir.primitives import free_axes
 from torchlower.passes.rewrite import Replacement, copy_node, rewrite
 
+_MODERATE = 2.0**12
+
 
 @dataclass(frozen=True)
 class _Layer:
@@ -45,10 +47,14 @@ def _extended(layer: _Layer, node: Node, position: int) -> _Layer | None:
     if vector is None or (node.op == "sub" and position == 1):
         return None
     scale, shift = layer.scale, layer.shift
+    if np.abs(vector).max(initial=0) > _MODERATE:  # adding so much may be meant to round
+        return None
     if node.op == "mul":
         scale, shift = scale * vector, shift * vector
     else:
         shift = shift + vector if node.op == "add" else shift - vector
+    if not 1 / _MODERATE < np.abs(scale).max(initial=1 / _MODERATE) < _MODERATE:  # it could make or hide an overflow
+        return None
     return _Layer(layer.product, layer.weight_axis, layer.axis, scale, shift)
 
 

@@ -9,7 +9,7 @@ from torchlower.errors import ArgumentError
 from torchlower.ir import DType, sizes
 from torchlower.ir.sizes import UNBOUNDED, SizeSymbol
 from torchlower.signature import Signature, Slot
-from torchlower.tensors import TORCH_DTYPES
+from torchlower.tensors import TORCH_DTYPES, with_plain_bools
 
 Symbols = dict[SizeSymbol, int]
 
@@ -51,7 +51,7 @@ def as_tensor(slot: Slot, value: Any) -> torch.Tensor:
         value = value.detach()
     if value.is_conj() or value.is_neg():
         value = value.resolve_conj().resolve_neg()
-    return value.contiguous()
+    return (with_plain_bools(value) if dtype is torch.bool else value).contiguous()
 
 
 def _place(slot: Slot, axis: int | None) -> str:

@@ -1,6 +1,8 @@
 """From text to IREE's bytecode."""
 
+import os
 import re
+import tempfile
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,15 +11,17 @@ from iree.compiler.api import Output, Session, Source
 from torchlower.engines import cache
 from torchlower.engines.annotations import annotate_main
 from torchlower.engines.engine import Code
+from torchlower.engines.iree.guards import conversion_of, guarded_linalg
 from torchlower.errors import LoweringError
+
+FIRST_PROCESS = os.getpid()
 
 _FLAGS = {
     "--iree-input-demote-f64-to-f32": "false",
     "--iree-opt-strip-assertions": "false",
     "--iree-vm-emit-polyglot-zip": "false",
 }
-# IREE mixes up the sizes and buffers that a structured loop carries. Our Linalg has blocks; these dialects cannot.
-_STRUCTURED_DIALECTS = ("tosa.", "!torch.")
+# IREE mixes up the sizes and buffers that a structured loop carries. Our Linalg has blocks; the others cannot.
 _STRUCTURED_FLAGS = {
     "--iree-preprocessing-pass-pipeline": "builtin.module(util.func(iree-top-level-scf-to-cfg))",
 }
@@ -28,6 +32,7 @@ _HOST_FLAGS = {
     "--iree-llvmcpu-debug-symbols": "false",
 }
 _TARGET_FLAGS = {"--iree-hal-target-device", "--iree-hal-target-backends"}
+_LINKER_BYTES = 4 << 20  # several times the code of a large model
 _DIAGNOSTIC_LENGTH = 1500  # characters; a diagnostic may print a whole weight
 # IREE cannot pass a hoisted constant and a computed tensor to one argument of a block, and it gives some hoisted
 # constants the wrong size.
@@ -50,12 +55,13 @@ class Compiler:
         flags = [*self._structured_flags, *self.flags] if is_structured(text) else self.flags
 
         def build() -> Any:
+            linalg = guarded_linalg(text) if is_structured(text) else text
             try:
-                bytecode = _compile(text, flags)
+                bytecode = _compile(linalg, flags)
             except LoweringError as error:
                 if not _HOISTING_FAULT.search(str(error)):
                     raise
-                bytecode = _compile(text, [*flags, "--iree-opt-const-expr-hoisting=false"])
+                bytecode = _compile(linalg, [*flags, "--iree-opt-const-expr-hoisting=false"])
             return bytecode, lambda: bytecode
 
         if any("dump" in flag or "print" in flag for flag in flags):
@@ -64,10 +70,23 @@ class Compiler:
 
 
 def is_structured(text: str) -> bool:
-    return any(prefix in text for prefix in _STRUCTURED_DIALECTS)
+    return conversion_of(text) is not None
+
+
+def _require_disk_space() -> None:
+    """IREE links through temporary files, and LLVM ends the process if it cannot write one."""
+    folder = os.environ.get("TMPDIR") or "/tmp"
+    try:
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            probe.write(bytes(_LINKER_BYTES))
+    except OSError as error:
+        raise OSError(
+            error.errno, f"IREE's compiler needs room for temporary files: {error.strerror}", folder
+        ) from None
 
 
 def _compile(text: str, flags: Sequence[str]) -> bytes:
+    _require_disk_space()
     diagnostics: list[str] = []
 
     def record(diagnostic: Any) -> bool:
@@ -80,6 +99,8 @@ def _compile(text: str, flags: Sequence[str]) -> bytes:
             session.set_flags(*flags)
         except ValueError as error:
             raise LoweringError(f"IREE refuses its flags: {error}", "engine") from error
+        if os.getpid() != FIRST_PROCESS:  # a forked child has none of the compiler's threads
+            session.context.enable_multithreading(False)
         with session.context.attach_diagnostic_handler(record), session.invocation() as invocation:
             if not (invocation.parse_source(Source.wrap_buffer(session, text.encode())) and invocation.execute()):
                 raise LoweringError("IREE cannot compile the module:\n" + "\n".join(diagnostics[:3]), "engine")

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from torchlower.engines.engine import Code
-from torchlower.engines.iree.compiling import is_structured
+from torchlower.engines.iree.compiling import FIRST_PROCESS, is_structured
 from torchlower.errors import ArgumentError, LoweringError
 from torchlower.ir import DType
 from torchlower.tensors import to_array, to_tensor
@@ -26,7 +26,6 @@ _ELEMENT_TYPES = {
 }
 _ALIGNMENT = 64  # bytes; IREE reads host memory in place only at such addresses
 _SMALL = 1 << 14  # bytes; a copy of less than this is cheaper than sharing
-_FIRST_PROCESS = os.getpid()
 _INHERITED: list[Any] = []  # freeing a parent's device would wait for its threads
 _FAILED_ASSERTION = re.compile(r"FAILED_PRECONDITION; (.*?)(?:; \n|; $|$)", re.DOTALL)
 
@@ -42,7 +41,7 @@ class Runtime:
 
 def _device(uri: str) -> Any:
     """A forked child has none of the threads of its parent's devices, so it computes on the calling thread."""
-    if os.getpid() != _FIRST_PROCESS:
+    if os.getpid() != FIRST_PROCESS:
         if not uri.startswith("local"):
             raise LoweringError(f"a forked process cannot use the IREE device {uri!r}; start it with 'spawn'", "engine")
         uri = "local-sync"

@@ -19,6 +19,18 @@ from torchlower.errors import LoweringError
 
 _HEARTBEAT_SECONDS = 30  # a process that is silent for so long counts as dead, and the others end
 _JOIN_SECONDS = 300
+_STARTED_IN: list[int] = []  # the process that first used XLA
+
+
+def refuse_forked_child() -> None:
+    """XLA's threads do not survive a fork, and it would wait for them forever."""
+    if not _STARTED_IN:
+        _STARTED_IN.append(os.getpid())
+    if _STARTED_IN[0] != os.getpid():
+        remedy = "start the process with 'spawn', or use another engine"
+        raise LoweringError(
+            f"XLA cannot work in a process that was forked from one that had used it; {remedy}", "engine"
+        )
 
 
 @functools.cache

@@ -12,9 +12,16 @@ from jax.interpreters.mlir import make_ir_context, module_to_bytecode
 
 from torchlower.engines import cache
 from torchlower.engines.annotations import annotate_main
+from torchlower.engines.xla import cluster
 from torchlower.errors import ArgumentError, LoweringError
 
 _OPTIONS = {"xla_allow_excess_precision": False}  # or a round trip through bf16 would be dropped
+_CPU_OPTIONS = {
+    # The algebraic simplifier takes log(exp(x)) for x, (x + c) - c for x, and a product with a mask for a choice.
+    "xla_disable_hlo_passes": "algsimp",
+    # The library's fused operations lose NaN, saturate bytes and skip roundings. Its plain products do none of that.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+}
 
 
 def compile_text(
@@ -26,7 +33,9 @@ def compile_text(
     options: Mapping[str, Any],
 ) -> Any:
     """`updates` has the result that may alias each donated argument."""
-    client, options = devices[0].client, {**_OPTIONS, **options}
+    cluster.refuse_forked_child()
+    client = devices[0].client
+    options = {**_OPTIONS, **(_CPU_OPTIONS if client.platform == "cpu" else {}), **options}
     aliases = {argument: f"tf.aliasing_output = {result} : i32" for argument, result in updates.items()}
     assignment = [[device.id for device in devices]]
     settings = jax_backend.get_compile_options(1, len(devices), assignment, env_options_overrides=options)

@@ -42,6 +42,7 @@ class CudaExecutable:
         self._loaded, self._device, self._weights = loaded, device, weights
 
     def __call__(self, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        cluster.refuse_forked_child()
         with jax.enable_x64(True):
             buffers = [to_buffer(argument, self._device) for argument in arguments]
             results = self._loaded.execute_sharded(self._weights + buffers).disassemble_into_single_device_arrays()

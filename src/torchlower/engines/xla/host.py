@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import torch
 
+from torchlower.engines.xla.cluster import refuse_forked_child
 from torchlower.engines.xla.memory import Shared, abandon, from_buffer, readable, to_buffer, writable
 
 
@@ -14,10 +15,11 @@ class HostExecutable:
         self, loaded: Any, device: Any, weights: list[Any], is_wide: bool, resident: int, donated: Mapping[int, int]
     ) -> None:
         self._loaded, self._device, self._weights, self._is_wide = loaded, device, weights, is_wide
-        self._resident, self._donated = resident, donated
+        self._resident, self.donated = resident, donated
         self._bound: tuple[list[int], list[Shared | None]] = [], []  # the resident tensors' addresses and buffers
 
     def __call__(self, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        refuse_forked_child()
         if not self._is_wide:
             return self._run(arguments)
         with jax.enable_x64(True):
@@ -30,7 +32,7 @@ class HostExecutable:
             buffers += [s.buffer if s else to_buffer(x, device) for s, x in zip(shared, arguments, strict=False)]
         for argument in arguments[count:]:
             buffers.append(to_buffer(argument, device))
-        if self._donated:
+        if self.donated:
             return self._overwrite(arguments, shared, buffers)
         return [from_buffer(shards[0]) for shards in self._execute(buffers)]
 
@@ -40,13 +42,13 @@ class HostExecutable:
     def _share(self, tensors: Sequence[torch.Tensor]) -> list[Shared | None]:
         addresses, shared = self._bound
         if addresses != [Shared.losses, *map(torch.Tensor.data_ptr, tensors)]:
-            updates = self._donated
+            updates = self.donated
             shared = [(writable if at in updates else readable)(x, self._device) for at, x in enumerate(tensors)]
             self._bound = [Shared.losses, *map(torch.Tensor.data_ptr, tensors)], shared
         return shared
 
     def _overwrite(self, arguments: Sequence[torch.Tensor], shared: list[Any], buffers: list[Any]) -> list[Any]:
-        donated = [(at, result) for at, result in self._donated.items() if shared[at]]
+        donated = [(at, result) for at, result in self.donated.items() if shared[at]]
         try:
             results = self._execute(buffers)
             for at, result in donated:

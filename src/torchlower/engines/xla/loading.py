@@ -23,6 +23,7 @@ class Loader:
         self._resident: dict[int, tuple[np.ndarray, Any]] = {}  # executables for different sizes share the weights
 
     def load(self, code: Code, options: Mapping[str, Any]) -> Executable:
+        cluster.refuse_forked_child()
         weights, arguments, donated = code.weights, code.arguments, code.donated
         shapes = [*(weight.shape for weight in weights), *(argument.shape for argument in arguments)]
 

@@ -141,6 +141,7 @@ def _take(piece: Any) -> torch.Tensor:
 
 @contextlib.contextmanager
 def launching(mesh: Mesh) -> Iterator[None]:
+    cluster.refuse_forked_child()
     try:
         with _LAUNCH, jax.enable_x64(True):
             yield

@@ -48,6 +48,13 @@ def arithmetic(w: ScalarWriter, op: str, dtype: DType, *operands: SSA) -> SSA:
 
 def _convert(w: ScalarWriter, x: SSA, source: DType, target: DType) -> SSA:
     sign, grows = "u" if source.is_unsigned or source.is_bool else "s", source.bits < target.bits
+    if source is DType.BF16 and target is DType.F32:  # IREE folds `extf` of `truncf` away, and the rounding with it
+        bits = w.cast("arith.extui", w.cast("arith.bitcast", x, "i16"), "i32")
+        return w.cast(
+            "arith.bitcast",
+            w.pure("i32", f"arith.shli {bits}, {w.pure('i32', 'arith.constant 16 : i32')} : i32"),
+            "f32",
+        )
     if source.is_float and target.is_float:
         op = "extf" if grows else "truncf"
     elif source.is_float:

@@ -28,7 +28,7 @@ from torchlower.ir import DType, Graph, Shape, Size, TensorType, Value, ops
 from torchlower.ir.builder import Builder, building, current
 from torchlower.ir.sizes import UNBOUNDED, SizeSymbol
 from torchlower.signature import Signature, Slot
-from torchlower.tensors import ir_dtype, to_array
+from torchlower.tensors import ir_dtype, to_array, with_plain_bools
 
 KEY_TYPE = TensorType((2,), DType.I32)
 _ON_ELEMENTS = ("flex_attention", "associative_scan")
@@ -166,7 +166,9 @@ class _Lowering:
         key = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg())
         if key not in self._snapshots:
             with outside_tracing():
-                self._snapshots[key] = to_array(tensor.detach().clone(memory_format=torch.contiguous_format))
+                self._snapshots[key] = to_array(
+                    with_plain_bools(tensor.detach()).clone(memory_format=torch.contiguous_format)
+                )
         return self._snapshots[key]
 
     def _known_size(self, size: Any) -> Size | None:
