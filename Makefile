@@ -44,4 +44,5 @@ coverage: install
 	$(BIN)/python -m scripts.coverage_page $(RESULTS)
 
 bench: install
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]"
 	$(BIN)/python -m benchmarks

@@ -17,7 +17,8 @@ SECTIONS = ("inference", "training", "decoding", "start", "overhead", "lowering"
 def main(sections, models, path):
     results = {}
     for section in sections or SECTIONS:
-        results[section] = importlib.import_module(f"benchmarks.{section}").run(models or list(workloads.SIZES))
+        names = models or (list(workloads.SIZES) if section == "inference" else workloads.CLASSIC)
+        results[section] = importlib.import_module(f"benchmarks.{section}").run(names)
     if any(results.values()):
         plot.save(results, path)
         print(f"\nThe plot is in {path}.")

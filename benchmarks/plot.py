@@ -3,7 +3,7 @@
 import matplotlib.pyplot as plt
 
 TITLES = {
-    "inference": "Inference, against the better of eager and Inductor",
+    "inference": "Inference, against the best of eager, Inductor, ONNX Runtime and OpenVINO",
     "training": "Training, against the better of eager and Inductor",
     "decoding": "Decoding, against transformers in eager",
     "start": "First result, against Inductor with a cold cache",

@@ -10,7 +10,7 @@ import torch
 import torchlower
 from torchlower import trees
 
-_SHORTEST_TURN = 0.02  # seconds
+_SHORTEST_TURN = 0.04  # seconds
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def race(sides, seconds=5.0, min_rounds=7):
 
 
 @functools.cache
-def matmul_peak():
+def peak():
     """Floating-point operations per second in a large product, by the faster of PyTorch and XLA."""
     a, b = torch.randn(2, 1536, 1536)
     compiled = torchlower.compile(lambda a, b: a @ b, (a, b))

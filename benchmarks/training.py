@@ -7,7 +7,7 @@ import torch
 
 import torchlower
 from benchmarks import workloads
-from benchmarks.timing import check_agreement, matmul_peak, print_heading, print_means, print_row, race
+from benchmarks.timing import check_agreement, peak, print_heading, print_means, print_row, race
 
 _RATE = 1e-5
 
@@ -26,7 +26,7 @@ def _pytorch_step(model, loss_fn):
 
 
 def run(names):
-    peak, loss_fn = matmul_peak(), workloads.classification_loss
+    peak, loss_fn = peak(), workloads.classification_loss
     columns = ("Model", "Eager (ms)", "Inductor (ms)", "XLA (ms)", "XLA's share of the peak")
     print_heading("A training step with AdamW", *columns, "Against eager", "Against the better")
     rows = {}
@@ -44,7 +44,7 @@ def run(names):
             check_agreement(others, [expected] * len(others))
         times = race({key: functools.partial(side, *batch) for key, side in sides.items()})
         eager, inductor, xla = (timing.median for timing in times.values())
-        share = 3 * workloads.operations(functools.partial(model, *batch[1:])) / xla / peak
+        share = 3 * workloads.operations(functools.partial(model, *batch[1:])) / xla / limit
         rows[label := workloads.label(name, sizes)] = [eager / xla, min(eager, inductor) / xla]
         print_row(label, *times.values(), f"{share:.0%}", *(f"{ratio:.2f}x" for ratio in rows[label]))
     print_means("Geometric mean", len(columns), rows.values())
