@@ -9,6 +9,7 @@ import torch
 from torchlower.ir import Size, TensorType, sizes
 from torchlower.ir.requirements import Requirement
 from torchlower.options import MeshAxes, Partitioning, Split
+from torchlower.places import AssignedState
 from torchlower.tensors import CPU
 from torchlower.trees import Tree
 
@@ -44,6 +45,7 @@ class Signature:
     outputs: Tree
     requirements: tuple[Requirement, ...] = ()
     mesh: MeshAxes = ()
+    assigned: tuple[AssignedState, ...] = field(default=(), compare=False)  # not saved: it refers to the model
 
     @property
     def device(self) -> torch.device:

@@ -77,7 +77,9 @@ LEAF = Tree("leaf")
 def _same_constant(given: Any, fixed: Any) -> bool:
     if isinstance(given, torch.Tensor) or type(given) is not type(fixed):
         return False
-    return bool(given == fixed or (given != given and fixed != fixed))
+    if isinstance(fixed, float | complex):
+        return repr(given) == repr(fixed)  # tells the two zeros apart, and finds a NaN equal to itself
+    return bool(given == fixed)
 
 
 def _node_type(value: Any) -> Any:
@@ -113,6 +115,12 @@ def flatten(value: Any, leaves: list[Any], _ancestors: tuple[int, ...] = ()) -> 
         if len(leaves) > before:
             return Tree("object", type(value), list(vars(value)), children)
     return Tree("constant", value)
+
+
+def leaves_of(value: Any) -> list[Any]:
+    leaves: list[Any] = []
+    flatten(value, leaves)
+    return leaves
 
 
 def from_spec(spec: Any, leaves: Iterator[Tree]) -> Tree:

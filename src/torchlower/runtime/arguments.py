@@ -8,6 +8,7 @@ import torch
 from torchlower.errors import ArgumentError
 from torchlower.ir import DType, sizes
 from torchlower.ir.sizes import UNBOUNDED, SizeSymbol
+from torchlower.places import WithEdits
 from torchlower.signature import Signature, Slot
 from torchlower.tensors import TORCH_DTYPES, with_plain_bools
 
@@ -31,6 +32,14 @@ def flatten_call(signature: Signature, args: Sequence[Any], kwargs: Mapping[str,
     for name, tree in signature.inputs.items():
         tree.collect(given[name], name, leaves)
     return leaves
+
+
+def returned(signature: Signature, results: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """What the call returns. Changes that the program makes to containers among its arguments are made here."""
+    outputs = signature.outputs.build(iter(results))
+    if type(outputs) is WithEdits:
+        return outputs.apply({**dict(zip(signature.positional, args, strict=False)), **kwargs})
+    return outputs
 
 
 def as_tensor(slot: Slot, value: Any) -> torch.Tensor:

@@ -12,7 +12,8 @@ import torch
 
 from torchlower.engines.engine import Executable
 from torchlower.errors import ArgumentError, SizeError
-from torchlower.runtime.arguments import Symbols, as_tensor, bind_sizes, flatten_call
+from torchlower.places import adopt
+from torchlower.runtime.arguments import Symbols, as_tensor, bind_sizes, flatten_call, returned
 from torchlower.runtime.interrupts import Uninterrupted
 from torchlower.runtime.resident import ResidentTensors
 from torchlower.runtime.specializations import Specializations
@@ -78,7 +79,7 @@ class CompiledFunction:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         is_flat = len(args) == self._flat_arity and not kwargs
         results = self.run(args if is_flat else flatten_call(self.signature, args, kwargs))
-        return self.signature.outputs.build(iter(results))
+        return returned(self.signature, results, args, kwargs)
 
     def explain(self) -> str:
         """Which operators run where, and as which kernels if the engine says so."""
@@ -111,6 +112,7 @@ class CompiledFunction:
         if locks:
             with locks[0]:
                 return self._run_locked(loaded, inputs, tensors, locks[1:])
+        adopt(self.signature.assigned, self._resident.tensors)
         tensors = self._resident.arguments() + tensors
         self._resident.refuse_shared_writes(inputs)
         given = [*self._resident.tensors, *inputs]

@@ -1,11 +1,23 @@
-"""What a model keeps on its modules, and the assignments of Python numbers there that a trace cannot repeat."""
+"""What a program keeps in Python's objects, and what a trace changes there."""
 
-import warnings
-from collections.abc import Iterator
+import collections
+import sys
+import types
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+
+from torchlower.frontends.pytorch.capture.locations import is_users_file
+from torchlower.places import ABSENT, Place, Step, store
+
+_ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.Tensor, type, types.ModuleType)
+_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+_MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training"}
+_METHOD_PARTS = ("__self__", "__func__")
+_CELL: Step = ("attribute", "cell_contents")
 
 
 def tables(model: torch.nn.Module) -> list[tuple[str, dict[str, Any]]]:
@@ -15,20 +27,152 @@ def tables(model: torch.nn.Module) -> list[tuple[str, dict[str, Any]]]:
 
 
 @contextmanager
-def warning_of_assignments(model: torch.nn.Module) -> Iterator[None]:
-    before = [
-        (prefix + key, table, key, value)
-        for prefix, table in tables(model)
-        for key, value in table.items()
-        if isinstance(value, int | float)
-    ]
-    yield
-    for name, table, key, value in before:
-        new = table.get(key)
-        if new is not value and isinstance(new, int | float) and new != value:
-            warnings.warn(
-                f"the program changes '{name}' from {value!r} to {new!r}, but every call of the lowered program "
-                f"starts from {value!r}. If that is meant to happen once, run the model before lowering it; "
-                f"if it must go on changing, make it a buffer",
-                stacklevel=3,
-            )
+def restoring(model: Any) -> Iterator[None]:
+    """Export leaves copies in place of the containers on a module, which others may refer to."""
+    owner = getattr(model, "__self__", model)
+    modules = owner.modules() if isinstance(owner, torch.nn.Module) else ()
+    saved = [(vars(module), dict(vars(module))) for module in modules]
+    try:
+        yield
+    finally:
+        for attributes, contents in saved:
+            attributes.update(contents)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One place, the object that it lies in, and what it held."""
+
+    place: Place
+    owner: Any
+    value: Any
+
+    @property
+    def is_registered(self) -> bool:
+        """Whether it is a module's parameter or buffer."""
+        return self.place.steps[-2:-1] in ((("attribute", "_parameters"),), (("attribute", "_buffers"),))
+
+
+@dataclass(frozen=True)
+class Change(Entry):
+    new: Any
+
+    def undo(self) -> None:
+        store(self.owner, self.place.steps[-1], self.value)
+
+
+@dataclass(frozen=True)
+class _Table:
+    owner: Any
+    steps: tuple[Step, ...]
+    name: str
+    are_names: bool  # its keys are the names of attributes or variables
+    contents: dict[Any, Any]
+    only: tuple[str, ...] | None  # the keys that count, if not all do
+
+    def name_of(self, key: Any) -> str:
+        if isinstance(self.owner, types.CellType):
+            return self.name
+        return f"{self.name}.{key}".removeprefix(".") if self.are_names else f"{self.name}[{key!r}]"
+
+    def steps_to(self, key: Any) -> tuple[Step, ...]:
+        return (*self.steps, _CELL if isinstance(self.owner, types.CellType) else ("item", key))
+
+
+def _contents(owner: Any, only: tuple[str, ...] | None) -> dict[Any, Any]:
+    if isinstance(owner, types.CellType):
+        try:
+            return {None: owner.cell_contents}
+        except ValueError:
+            return {}
+    if only is not None:
+        return {key: owner[key] for key in only if key in owner}
+    return dict(owner.items()) if hasattr(owner, "items") else dict(enumerate(owner))
+
+
+def _is_plain_object(value: Any) -> bool:
+    """The standard library's objects, such as loggers and queues, belong to the whole process."""
+    package = type(value).__module__.partition(".")[0]
+    is_foreign = package in sys.stdlib_module_names or package in ("torch", "torchlower")
+    is_namespace = isinstance(value, types.SimpleNamespace) or package == "argparse"
+    return hasattr(value, "__dict__") and (is_namespace or not is_foreign)
+
+
+def _differs(old: Any, new: Any) -> bool:
+    is_equal_value = (
+        type(old) is type(new) and isinstance(old, bool | int | float | complex | str | bytes) and old == new
+    )
+    return old is not new and not is_equal_value
+
+
+class Snapshot:
+    """What can be reached from some objects: containers, attributes, and the variables that functions refer to."""
+
+    def __init__(self, roots: Mapping[str, Any]) -> None:
+        """The roots' keys begin the names of the places."""
+        self._roots = roots
+        self._tables: list[_Table] = []
+        self._seen: dict[int, Any] = {}
+        self._pending = collections.deque((value, (("item", name),), name) for name, value in roots.items())
+        while self._pending:
+            self._visit(*self._pending.popleft())
+
+    def entries(self) -> Iterator[Entry]:
+        for table in self._tables:
+            for key, value in table.contents.items():
+                yield Entry(self._place(table, key), table.owner, value)
+
+    def changes(self) -> list[Change]:
+        """Every place that now holds something else."""
+        found = []
+        for table in self._tables:
+            now = _contents(table.owner, table.only)
+            for key in {**table.contents, **now}:
+                old, new = table.contents.get(key, ABSENT), now.get(key, ABSENT)
+                if _differs(old, new):
+                    found.append(Change(self._place(table, key), table.owner, old, new))
+        return found
+
+    def _place(self, table: _Table, key: Any) -> Place:
+        return Place(table.name_of(key), self._roots, table.steps_to(key))
+
+    def _visit(self, value: Any, steps: tuple[Any, ...], name: str) -> None:
+        if id(value) in self._seen:
+            return
+        self._seen[id(value)] = value
+        attributes = (*steps, ("attribute", "__dict__"))
+        if isinstance(value, torch.nn.Module):
+            for table in _MODULE_TABLES:
+                self._add(getattr(value, table), (*steps, ("attribute", table)), name, True)
+            self._add(vars(value), attributes, name, True)
+            self._pending.append((type(value).forward, (*steps, ("attribute", "forward")), name))
+        elif isinstance(value, dict | list | collections.deque):
+            self._add(value, steps, name, False)
+        elif isinstance(value, tuple):
+            self._pending += [(item, (*steps, ("item", i)), f"{name}[{i}]") for i, item in enumerate(value)]
+        elif isinstance(value, types.MethodType):
+            self._pending += [(getattr(value, part), (*steps, ("attribute", part)), name) for part in _METHOD_PARTS]
+        elif isinstance(value, types.FunctionType):
+            self._add_variables(value, steps)
+        elif not isinstance(value, _ATOMS) and _is_plain_object(value):
+            self._add(vars(value), attributes, name, True)
+
+    def _add_variables(self, function: types.FunctionType, steps: tuple[Step, ...]) -> None:
+        code = function.__code__
+        if not is_users_file(code.co_filename) or "site-packages" in code.co_filename:
+            return
+        for position, (cell, name) in enumerate(zip(function.__closure__ or (), code.co_freevars, strict=True)):
+            if self._seen.setdefault(id(cell), steps) is steps:
+                self._add(cell, (*steps, ("attribute", "__closure__"), ("item", position)), name, True)
+        scope = function.__globals__
+        taken = self._seen.setdefault(-id(scope), set())
+        names = tuple(name for name in code.co_names if name not in taken)
+        taken.update(names)
+        self._add(scope, (*steps, ("attribute", "__globals__")), "", True, names)
+
+    def _add(self, owner: Any, steps: tuple[Step, ...], name: str, are_names: bool, only: Any = None) -> None:
+        table = _Table(owner, steps, name, are_names, _contents(owner, only), only)
+        self._tables.append(table)
+        for key, value in table.contents.items():
+            if not isinstance(value, _ATOMS) and not (are_names and key in _MODULE_INTERNALS):
+                self._pending.append((value, table.steps_to(key), table.name_of(key)))

@@ -1,5 +1,6 @@
 """Captures a module or a function with `torch.export`."""
 
+import contextlib
 import inspect
 import sys
 import traceback
@@ -14,13 +15,17 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils import _pytree as pytree
 
 from torchlower import trees
-from torchlower.errors import Location, LoweringError, Problem
-from torchlower.frontends.pytorch.capture.attributes import warning_of_assignments
+from torchlower.errors import Location, LoweringError, Problem, UnsupportedError
+from torchlower.frontends.pytorch.capture.assignments import assigned_state, call_keeping_assignments
+from torchlower.frontends.pytorch.capture.attributes import restoring
 from torchlower.frontends.pytorch.capture.graphs import Autocast
-from torchlower.frontends.pytorch.capture.locations import MODEL_ATTRIBUTE, users_frame, users_line
+from torchlower.frontends.pytorch.capture.locations import MODEL_ATTRIBUTE, definition, users_frame, users_line
 from torchlower.frontends.pytorch.capture.meta import inputs_on_cpu, weights_as_if_on_cpu
 from torchlower.frontends.pytorch.capture.recorder import TRACING_LOCK
 from torchlower.frontends.pytorch.capture.recurrent import WholeRecurrentLayers
+from torchlower.frontends.pytorch.capture.retracing import Findings, Retrace
+from torchlower.frontends.pytorch.capture.transforms import NoticeTransforms, recording_below_autograd
+from torchlower.places import AssignedState
 
 
 @dataclass
@@ -32,6 +37,7 @@ class Export:
     positional: Sequence[str] = ()
     dimensions: Mapping[tuple[int, int], Any] = field(default_factory=dict)  # (input leaf, axis) -> the user's `Dim`
     autocast: Autocast = None
+    assigned: Sequence[AssignedState] = ()
 
 
 def _signature_of(model: Callable[..., Any]) -> inspect.Signature:
@@ -39,6 +45,12 @@ def _signature_of(model: Callable[..., Any]) -> inspect.Signature:
         return inspect.signature(model.forward if isinstance(model, torch.nn.Module) else model)
     except (TypeError, ValueError):  # PyTorch's built-in functions have none
         return inspect.signature(lambda *args, **kwargs: None)
+
+
+def _positional_names(model: Callable[..., Any], count: int) -> list[str]:
+    parameters = _signature_of(model).parameters.values()
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return names + [f"args[{i}]" for i in range(len(names), count)]
 
 
 def _record_users_lines() -> None:
@@ -55,16 +67,26 @@ def _record_users_lines() -> None:
     tracer.record_stack_traces, tracer.create_node = False, located
 
 
-def _wrap(model: Callable[..., Any], found: list[trees.Tree] | None) -> torch.nn.Module:
+def _wrap(model: Callable[..., Any], found: list[trees.Tree] | None, findings: Findings) -> torch.nn.Module:
     """A module that calls `model`. Given `found`, it returns a flat tuple, so that outputs may be any objects."""
 
     def flat_forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         _record_users_lines()
-        leaves: list[Any] = []
         assert found is not None
-        with WholeRecurrentLayers(), warning_of_assignments(model if isinstance(model, torch.nn.Module) else self):
-            outputs = getattr(self, MODEL_ATTRIBUTE)(*args, **kwargs)
-        found.append(trees.flatten(outputs, leaves))
+
+        def run() -> Any:
+            with contextlib.ExitStack() as stack:
+                if not findings.below_autograd:
+                    stack.enter_context(NoticeTransforms(findings))
+                    stack.enter_context(WholeRecurrentLayers())
+                return getattr(self, MODEL_ATTRIBUTE)(*args, **kwargs)
+
+        names = _positional_names(model, len(args))
+        with recording_below_autograd() if findings.below_autograd else contextlib.nullcontext():
+            tree, leaves = call_keeping_assignments(
+                run, model, {**dict(zip(names, args, strict=False)), **kwargs}, findings
+            )
+        found.append(tree)
         return tuple(leaves)
 
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -81,7 +103,7 @@ def _wrap(model: Callable[..., Any], found: list[trees.Tree] | None) -> torch.nn
     return wrapper
 
 
-def _distinct(inputs: Any) -> Any:
+def _distinct(inputs: Any, keep_requires_grad: bool) -> Any:
     """Export would take one example tensor given twice, or two views of one, to be related on every call."""
     storages: set[int] = set()
 
@@ -92,7 +114,8 @@ def _distinct(inputs: Any) -> Any:
         shared = storage in storages
         storages.add(storage)
         plain = not (shared or tensor.is_conj() or tensor.is_neg())
-        return tensor.detach() if plain else tensor.detach().clone()
+        distinct = tensor.detach() if plain else tensor.detach().clone()
+        return distinct.requires_grad_() if keep_requires_grad and tensor.requires_grad else distinct
 
     return pytree.tree_map_only(torch.Tensor, separate, inputs)
 
@@ -127,23 +150,34 @@ def export(
 ) -> Export:
     if not callable(model):
         raise LoweringError(f"a {type(model).__name__} is not a module, a function or an exported program", "capture")
+    findings, examples = Findings(), (tuple(args), dict(kwargs or {}))
+    while True:
+        try:
+            with TRACING_LOCK:
+                return _trace(model, examples, dynamic_shapes, strict, findings)
+        except Retrace:
+            continue
+        except Exception as error:
+            frames = "".join(traceback.format_tb(error.__traceback__))
+            reason = f"torch.export could not trace the program: {type(error).__name__}: {error}"
+            if isinstance(error, UnsupportedError):
+                reason, frames = str(error), frames + definition(model)
+            raise LoweringError([Problem(reason, Location("", *users_line(frames)))], "capture") from error
+
+
+def _trace(model: Callable[..., Any], examples: Any, dynamic_shapes: Any, strict: bool, findings: Findings) -> Export:
     found: list[trees.Tree] = []
-    wrapper = _wrap(model, None if strict else found)
-    try:
-        if hasattr(dynamic_shapes, "dynamic_shapes"):  # a ShapesCollection or AdditionalInputs
-            dynamic_shapes = dynamic_shapes.dynamic_shapes(wrapper, tuple(args), dict(kwargs or {}))
-        args, kwargs = _distinct((tuple(args), dict(kwargs or {})))
-        if list(wrapper.children()):  # weights that a function closes over cannot be reached, and stay on meta
-            args, kwargs = inputs_on_cpu((args, kwargs))
-        with TRACING_LOCK, torch.random.fork_rng(devices=[]), weights_as_if_on_cpu(wrapper) as originals:
-            program = torch.export.export(wrapper, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict)
-            for table in (program.state_dict, program.constants):
-                table.update({name: originals[id(held)] for name, held in table.items() if id(held) in originals})
-    except Exception as error:
-        frames = "".join(traceback.format_tb(error.__traceback__))
-        reason = f"torch.export could not trace the program: {type(error).__name__}: {error}"
-        raise LoweringError([Problem(reason, Location("", *users_line(frames)))], "capture") from error
-    parameters = _signature_of(model).parameters.values()
-    positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    wrapper = _wrap(model, None if strict else found, findings)
+    if hasattr(dynamic_shapes, "dynamic_shapes"):  # a ShapesCollection or AdditionalInputs
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(wrapper, *examples)
+    args, kwargs = _distinct(examples, findings.below_autograd)
+    if list(wrapper.children()):  # weights that a function closes over cannot be reached, and stay on meta
+        args, kwargs = inputs_on_cpu((args, kwargs))
+    with restoring(model), torch.random.fork_rng(devices=[]), weights_as_if_on_cpu(wrapper) as originals:
+        program = torch.export.export(wrapper, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict)
+        for table in (program.state_dict, program.constants):
+            table.update({name: originals[id(held)] for name, held in table.items() if id(held) in originals})
+    assigned = assigned_state(model, examples, findings)
     dimensions = _dimensions(wrapper, args, kwargs, dynamic_shapes) if dynamic_shapes else {}
-    return Export(program, found[-1] if found else None, positional, dimensions, ambient_autocast())
+    autocast = None if findings.below_autograd else ambient_autocast()  # there, its casts are in the graph
+    return Export(program, found[-1] if found else None, _positional_names(model, 0), dimensions, autocast, assigned)

@@ -14,7 +14,7 @@ from torchlower.frontends.pytorch.capture.operators import ORIGINALS
 aten = torch.ops.aten
 Autocast = tuple[str, torch.dtype] | None
 
-_WITHOUT_MEANING = {aten._assert_tensor_metadata.default}
+_WITHOUT_MEANING = {aten._assert_tensor_metadata.default, aten._has_same_storage_numel.default}
 _KEPT_META = ("val", "resident", "attribute", "autocast", "guards", "refusal", "expansion")
 
 

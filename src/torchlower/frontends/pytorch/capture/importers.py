@@ -19,6 +19,7 @@ from torchlower.frontends.pytorch.capture.locations import model_path
 from torchlower.frontends.pytorch.capture.program import Program, Source, State, Weights, assemble, call_signature
 from torchlower.frontends.pytorch.capture.recorder import SYMBOLIC, TRACING_LOCK, shape_env_of
 from torchlower.frontends.pytorch.capture.sizes import Sizes
+from torchlower.frontends.pytorch.capture.transforms import has_transforms
 from torchlower.ir.requirements import Requirement
 
 _RESIDENT = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
@@ -81,16 +82,17 @@ def _make_writes_explicit(export: Export, graph: fx.Graph) -> None:
     graph.output_node().args = (tuple(results),)
 
 
-def _with_plain_weights(export: Export) -> Export:
-    """PyTorch's retrace replaces a weight that wraps other tensors, as torchao's quantized ones do, with those."""
-    if not any(map(is_traceable_wrapper_subclass, export.program.state_dict.values())):
+def _with_plain_tensors(export: Export) -> Export:
+    """PyTorch's retrace resolves `vmap`, and unwraps weights that hold other tensors, as torchao's quantized ones do."""
+    has_wrappers = any(map(is_traceable_wrapper_subclass, export.program.state_dict.values()))
+    if not (has_wrappers or has_transforms(export.program.graph_module)):
         return export
     with TRACING_LOCK:
         return dataclasses.replace(export, program=export.program.run_decompositions({}))
 
 
 def import_export(export: Export, weights: Weights = "inline", state: State = "arguments") -> Program:
-    export = _with_plain_weights(export)
+    export = _with_plain_tensors(export)
     program = export.program
     graph = plain_graph(program.graph_module, export.autocast)
     _make_writes_explicit(export, graph)
@@ -101,12 +103,14 @@ def import_export(export: Export, weights: Weights = "inline", state: State = "a
     inputs, positional = _input_trees(export, leaves)
     names = iter([leaf for name, tree in inputs.items() for leaf in tree.leaf_names(name)])
     tensors = {**program.constants, **program.state_dict}
+    assigned = {id(each.tensor): each.name for each in export.assigned}
     sources = []
     for spec, node in pairs:
         if spec.kind in _RESIDENT:
             tensor, is_literal = tensors[spec.target], spec.kind is InputKind.CONSTANT_TENSOR
             is_weight, is_persistent = not is_literal or tensor.is_meta, not is_literal and spec.persistent is not False
-            sources.append(Source("resident", model_path(spec.target), tensor, is_weight, is_persistent))
+            name = assigned.get(id(tensor), model_path(spec.target))
+            sources.append(Source("resident", name, tensor, is_weight, is_persistent))
         elif spec.kind is not InputKind.USER_INPUT:
             raise LoweringError(f"the input '{node.name}' is a {spec.kind.name.lower()}, not a tensor", "capture")
         elif hasattr(spec.arg, "value"):
@@ -121,6 +125,7 @@ def import_export(export: Export, weights: Weights = "inline", state: State = "a
         results = trees.from_spec(program.call_spec.out_spec, iter(kinds))
         graph.output_node().args = (tuple(r for r in outputs(graph) if isinstance(r, fx.Node)),)
     call = call_signature(inputs, positional, results, _traced_requirements(graph, sizes))
+    call = dataclasses.replace(call, assigned=tuple(export.assigned) if state == "arguments" else ())
     return assemble(graph, sources, call, sizes, weights, state)
 
 

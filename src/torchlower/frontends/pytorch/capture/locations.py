@@ -22,7 +22,7 @@ COMPOSITE_NAMES: dict[str, str] = {}  # by the full name of a module's class, wh
 
 
 @functools.cache
-def _is_users(file: str) -> bool:
+def is_users_file(file: str) -> bool:
     return not file.startswith((*_LIBRARIES, "<eval_with_key>")) and os.path.dirname(file) != _STANDARD_LIBRARY
 
 
@@ -31,16 +31,25 @@ def users_frame(outermost: FrameType) -> str | None:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not outermost:
         file, line = frame.f_code.co_filename, frame.f_lineno
-        if _is_users(file):
+        if is_users_file(file):
             return f'File "{file}", line {line}, in {frame.f_code.co_name}\n    {linecache.getline(file, line).strip()}'
         frame = frame.f_back
     return None
 
 
+def definition(model: object) -> str:
+    """Where a function or a module's `forward` begins, as a traceback prints it."""
+    code = getattr(getattr(model, "forward", model), "__code__", None)
+    if code is None:
+        return ""
+    file, line = code.co_filename, code.co_firstlineno
+    return f'File "{file}", line {line}, in {code.co_name}\n    {linecache.getline(file, line).strip()}'
+
+
 @functools.lru_cache(maxsize=4096)
 def users_line(stack_trace: str) -> tuple[str, int, str]:
     frames = _FRAME.findall(stack_trace)
-    file, line, code = ([frame for frame in frames if _is_users(frame[0])] or [("", 0, "")])[-1]
+    file, line, code = ([frame for frame in frames if is_users_file(frame[0])] or [("", 0, "")])[-1]
     return file, int(line), code.strip()
 
 

@@ -1,0 +1,270 @@
+"""Makes part of a trace what a call assigns in Python: to buffers, attributes, variables and `.data`, and in arguments.
+
+An assignment that lasts becomes a write to the tensor that was there before, which makes that tensor state.
+"""
+
+import collections
+import operator
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental import proxy_tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from torchlower import trees
+from torchlower.errors import UnsupportedError
+from torchlower.frontends.pytorch.capture.attributes import Change, Snapshot
+from torchlower.frontends.pytorch.capture.graphs import aten
+from torchlower.frontends.pytorch.capture.retracing import Findings, Retrace
+from torchlower.places import ABSENT, AssignedState, WithEdits, describe, same_type
+
+_CONVERSIONS = {aten.to, aten.type_as, aten.detach, aten.alias, aten.contiguous}
+_VALUES_OF_FIRST_ONLY = {aten.type_as, aten.to, aten.expand_as, aten.view_as, aten.reshape_as}
+_GET_DATA, _SET_DATA = torch.Tensor.data.__get__, torch.Tensor.data.__set__
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in trees.leaves_of(value) if isinstance(leaf, torch.Tensor)]
+
+
+class _DataAssignments(TorchFunctionMode):
+    """A tracer does not see `.data`. After `x.data = y`, `y` is used for `x`, and older views keep the older values."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.assigned: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def current(self, tensor: Any) -> Any:
+        return self.assigned[id(tensor)][1] if id(tensor) in self.assigned else tensor
+
+    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if not torch.compiler.is_dynamo_compiling() and function == _SET_DATA:
+            tensor, data = args[0], self.current(args[1]).detach()
+            self.assigned[id(tensor)] = tensor, data.requires_grad_() if tensor.requires_grad else data
+            return None
+        if not torch.compiler.is_dynamo_compiling() and function == _GET_DATA:
+            return self.current(args[0]).detach()
+        if self.assigned:
+            args, kwargs = pytree.tree_map_only(torch.Tensor, self.current, (args, kwargs))
+        return function(*args, **(kwargs or {}))
+
+
+class _Call:
+    """One call of the program in a trace, and what it changed."""
+
+    def __init__(
+        self, run: Callable[[], Any], model: Any, arguments: Mapping[str, Any], data: _DataAssignments
+    ) -> None:
+        self._tracer = proxy_tensor.get_proxy_mode().tracer
+        start = len(self._tracer.graph.nodes)
+        self.before, given = Snapshot({"": model}), Snapshot(arguments)
+        try:
+            with data:
+                self.outputs = run()
+        except BaseException:
+            _undo(self.before.changes())
+            raise
+        self.changes, self.edits = self.before.changes(), given.changes()
+        self._nodes = set(list(self._tracer.graph.nodes)[start:])
+
+    def replaces(self, change: Change) -> bool:
+        pairs = _pairs(change)
+        return pairs is None or not all(self.is_same_value(*pair) for pair in pairs)
+
+    def nodes_of(self, tensor: torch.Tensor) -> list[fx.Node]:
+        if slot := proxy_tensor.get_proxy_slot(tensor, self._tracer, None):
+            return [slot.proxy.node]
+        constants = self._tracer.graph.find_nodes(op="get_attr")
+        return [node for node in constants if operator.attrgetter(node.target)(self._tracer.root) is tensor]
+
+    def reads(self, tensor: torch.Tensor, kept: Iterable[Any] = ()) -> bool:
+        passed_on = tensors_in([self.outputs, [edit.new for edit in self.edits], list(kept)])
+        return any(x is tensor for x in passed_on) or any(self._nodes & n.users.keys() for n in self.nodes_of(tensor))
+
+    def is_same_value(self, old: torch.Tensor, new: torch.Tensor) -> bool:
+        """Whether `new` is what a conversion that had nothing to do made of `old`."""
+        node, sources = next(iter(self.nodes_of(new)), None), self.nodes_of(old)
+        while node is not None and node not in sources and _packet(node) in _CONVERSIONS:
+            node = node.args[0] if same_type(node.meta["val"], old) else None
+        return new is old or node in sources
+
+
+def _packet(node: fx.Node) -> Any:
+    return getattr(node.target, "overloadpacket", None)
+
+
+def _varies(nodes: Iterable[fx.Node], sources: set[fx.Node]) -> bool:
+    """Whether the nodes' values are random, or computed from the values of `sources`."""
+    pending, seen = list(nodes), set()
+    while pending:
+        if (node := pending.pop()) in seen:
+            continue
+        seen.add(node)
+        if node in sources or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            return True
+        name = getattr(_packet(node), "__name__", "")
+        if not (name.startswith(("new_", "sym_")) or name.endswith("_like")):
+            pending += node.all_input_nodes[: 1 if _packet(node) in _VALUES_OF_FIRST_ONLY else None]
+    return False
+
+
+def _pairs(change: Change) -> list[tuple[torch.Tensor, torch.Tensor]] | None:
+    """Each old tensor with the one that replaces it, if all of them can be overwritten so."""
+    old: list[Any] = []
+    new: list[Any] = []
+    if trees.flatten(change.value, old).leaf_names("") != trees.flatten(change.new, new).leaf_names(""):
+        return None
+    pairs = list(zip(old, new, strict=True))
+    fits = all(isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) and same_type(a, b) for a, b in pairs)
+    return pairs if fits else None
+
+
+def _undo(changes: Iterable[Change]) -> None:
+    for change in changes:
+        change.undo()
+
+
+def _refuse(change: Change) -> UnsupportedError:
+    return UnsupportedError(
+        f"a call reads what the call before it assigned to '{change.place.name}', which goes from "
+        f"{describe(change.value)} to {describe(change.new)}. State must keep one shape and type: "
+        "put a tensor there before lowering, and allocate a cache that grows at its full size"
+    )
+
+
+def _check_second_call(first: _Call, again: Callable[[], _Call], inputs: Sequence[torch.Tensor]) -> set[Any]:
+    """Tells a cache and a value that is only written from state. Gives the places that are assigned once more."""
+    carried = [(change, x) for change in first.changes for x in tensors_in(change.new)]
+    versions = [x._version for _, x in carried]
+    _undo(first.edits)
+    try:
+        second = again()
+    except Exception as error:
+        names = ", ".join(f"'{change.place.name}'" for change in first.changes)
+        reason = str(error).strip().partition("\n")[0]
+        warnings.warn(
+            f"every call runs as the first does; after it sets {names}, tracing fails: {reason}", stacklevel=2
+        )
+        return {change.place.steps for change in first.changes}
+    _undo(second.changes)
+    replaced = list(filter(second.replaces, second.changes))
+    lasting = {change.place.steps for change in replaced}
+    sources = {node for x in inputs for node in first.nodes_of(x)}
+    sources |= {node for c in replaced for x in tensors_in(c.value) for node in first.nodes_of(x)}
+    for (change, x), version in zip(carried, versions, strict=True):
+        is_state = change.place.steps in lasting and _pairs(change) is not None
+        if not is_state and second.reads(x) and (x._version != version or _varies(first.nodes_of(x), sources)):
+            raise _refuse(change)
+    return lasting
+
+
+def _warn_of_numbers(changes: Iterable[Change]) -> None:
+    for change in changes:
+        if isinstance(change.value, int | float) and isinstance(change.new, int | float):
+            warnings.warn(
+                f"the program changes '{change.place.name}' from {change.value!r} to {change.new!r}, but every call "
+                f"of the lowered program starts from {change.value!r}. If that is meant to happen once, run the "
+                "model before lowering it; if it must go on changing, make it a buffer",
+                stacklevel=2,
+            )
+
+
+def _state(call: _Call, findings: Findings) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """A buffer is state if it is assigned. Any other tensor must also be read, if only to be moved into state."""
+    candidates = [
+        (change, leaf, old, new)
+        for change in call.changes
+        if findings.lasting is None or change.place.steps in findings.lasting
+        for leaf, (old, new) in enumerate(_pairs(change) or ())
+        if not call.is_same_value(old, new)
+    ]
+    state: list[Any] = []
+    while True:
+        kept = [new for *_, new in state]
+        found = [each for each in candidates if each[0].is_registered or call.reads(each[2], kept)]
+        if len(found) == len(state):
+            break
+        state = found
+    findings.state = [(change.place, leaf) for change, leaf, _, _ in state]
+    return [(old, new) for _, _, old, new in state]
+
+
+def _assigned_data(call: _Call, data: _DataAssignments, inputs: Sequence[Any]) -> list[tuple[Any, Any]]:
+    if not data.assigned:
+        return []
+    names = {id(x): entry.place.name for entry in call.before.entries() for x in tensors_in(entry.value)}
+    names |= {id(x): "an argument" for x in inputs}
+    pairs = [(old, new) for old, new in data.assigned.values() if id(old) in names]
+    for old, new in pairs:
+        if not same_type(old, new):
+            change = f"from {describe(old)} to {describe(new)}"
+            raise UnsupportedError(f"assigning to the data of '{names[id(old)]}' changes it {change}")
+    return [(old, new) for old, new in pairs if not call.is_same_value(old, new)]
+
+
+def _with_edits(outputs: Any, edits: Sequence[Change]) -> Any:
+    """An object that is changed and also returned, as a cache of Transformers is, reaches the caller that way."""
+    returned = pytree.tree_leaves(outputs, lambda item: hasattr(item, "__dict__") and not isinstance(item, dict))
+    inside = {id(entry.owner) for item in returned for entry in Snapshot({"": item}).entries()} if edits else set()
+    edits = [edit for edit in edits if id(edit.owner) not in inside]
+    values = [None if edit.new is ABSENT else edit.new for edit in edits]
+    return WithEdits(outputs, values, tuple((e.place.steps, e.new is ABSENT) for e in edits)) if edits else outputs
+
+
+def call_keeping_assignments(
+    run: Callable[[], Any], model: Any, arguments: Mapping[str, Any], findings: Findings
+) -> tuple[trees.Tree, list[Any]]:
+    """The tree and leaves of what `run` gives. `model` and `arguments` are what it may change."""
+    data, inputs = _DataAssignments(), tensors_in(dict(arguments))
+    shapes = [x.shape for x in inputs]
+    call = _Call(run, model, arguments, data)
+    try:
+        assigned = [change for change in call.changes if tensors_in(change.new)]
+        is_plain = len(assigned) == len(call.changes) and all(map(_pairs, assigned))
+        if assigned and not is_plain and findings.lasting is None:
+            findings.lasting = _check_second_call(call, lambda: _Call(run, model, arguments, data), inputs)
+            raise Retrace
+    finally:
+        _undo(call.changes)
+    _warn_of_numbers(call.changes)
+    for x, shape in zip(inputs, shapes, strict=True):
+        if str(x.shape) != str(shape):
+            raise UnsupportedError(
+                f"it changes the shape of an argument in place, from {list(shape)} to {list(x.shape)}"
+            )
+    writes = _state(call, findings) + _assigned_data(call, data, inputs)
+    leaves: list[Any] = []
+    tree = trees.flatten(_with_edits(call.outputs, call.edits), leaves)
+    leaves = list(map(data.current, leaves))
+    if writes:
+        leaves = [leaf.clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        for old, new in [(old, data.current(new).detach().clone()) for old, new in writes]:
+            old.detach().copy_(new)
+    return tree, leaves
+
+
+def assigned_state(model: Any, examples: Any, findings: Findings) -> list[AssignedState]:
+    """After the trace. Such state is overwritten, so one that shares its memory is first given its own."""
+    if not findings.state:
+        return []
+    held = [entry.value for entry in Snapshot({"": model}).entries()]
+    in_tuples = [x for value in held if isinstance(value, tuple) for x in tensors_in(value)]
+    tensors = [x for x in (*held, *in_tuples, *tensors_in(examples)) if isinstance(x, torch.Tensor)]
+    owners = collections.Counter(x.untyped_storage()._cdata for x in tensors if x.layout == torch.strided)
+    state, is_changed = [], False
+    for place, leaf in findings.state:
+        tensor = trees.leaves_of(place.get())[leaf]
+        if owners[tensor.untyped_storage()._cdata] > 1 and not findings.has_own_memory:
+            own = tensor.detach().clone()
+            own = torch.nn.Parameter(own, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else own
+            AssignedState(place, leaf, own).install()
+            is_changed = True
+        state.append(AssignedState(place, leaf, tensor))
+    if is_changed:
+        findings.has_own_memory = True
+        raise Retrace
+    return state

@@ -1,0 +1,16 @@
+"""A trace can find that it should have been set up otherwise. It then starts again with what it has learnt."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+class Retrace(BaseException):
+    """Not an `Exception`, so that neither the program nor export takes it for a failure."""
+
+
+@dataclass
+class Findings:
+    below_autograd: bool = False  # the program differentiates, or uses a transform of `torch.func`
+    lasting: set[Any] | None = None  # the steps to each place that a second call assigns to, once one was traced
+    has_own_memory: bool = False  # assigned tensors that shared their memory have been replaced by copies
+    state: list[Any] = field(default_factory=list)  # each assigned tensor's place, and which leaf it is there

@@ -1,0 +1,55 @@
+"""Programs that take gradients or use `vmap` and the other transforms of `torch.func`.
+
+Export records operators before autograd and the transforms have had their turn. For these programs it is made to
+record what comes out of both: plain operators on plain tensors, those of the backward pass included.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental import proxy_tensor
+from torch.overrides import TorchFunctionMode
+
+from torchlower.frontends.pytorch.capture.retracing import Findings, Retrace
+
+_DIFFERENTIATES = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
+
+
+def _is_transform(function: Any) -> bool:
+    return getattr(function, "__module__", None) == "torch._functorch.predispatch"
+
+
+def has_transforms(module: fx.GraphModule) -> bool:
+    graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
+    return any(_is_transform(node.target) for graph in graphs for node in graph.nodes)
+
+
+class NoticeTransforms(TorchFunctionMode):
+    def __init__(self, findings: Findings) -> None:
+        super().__init__()
+        self._findings = findings
+
+    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if not torch.compiler.is_dynamo_compiling() and (
+            function in _DIFFERENTIATES
+            or _is_transform(function)
+            or torch._C._functorch.peek_interpreter_stack() is not None
+        ):
+            self._findings.below_autograd = True
+            raise Retrace
+        return function(*args, **(kwargs or {}))
+
+
+@contextmanager
+def recording_below_autograd() -> Iterator[None]:
+    """Within export's trace."""
+    tracer = proxy_tensor.get_proxy_mode().tracer
+    with ExitStack() as stack:
+        stack.enter_context(proxy_tensor._temp_remove_pre_dispatch_torch_function_mode())
+        stack.enter_context(proxy_tensor.disable_proxy_modes_tracing())
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        stack.enter_context(proxy_tensor.ProxyTorchDispatchMode(tracer, "real"))
+        yield
