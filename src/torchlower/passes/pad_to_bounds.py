@@ -10,7 +10,7 @@ from typing import Any
 
 from torchlower.errors import UnsupportedError
 from torchlower.ir import Graph, Node, Shape, Size, Value, ops, sizes
-from torchlower.ir.builder import building, current
+from torchlower.ir.builder import building, current, trace_regions
 from torchlower.ir.primitives import POINTWISE, dilated, identity_of
 from torchlower.ir.sizes import SizeSymbol
 from torchlower.passes.rewrite import Replacement, copy_node, inline, remove_dead_nodes
@@ -94,7 +94,7 @@ class _Padder:
         if node.op == "size_value":
             return self.count(node["size"])
         if node.op == "composite":
-            return inline(node["body"], operands, self.rule)
+            return self._composite(node, operands)
         held = [size for value in (*node.operands, *node.results) for size in value.shape]
         held += [size for name in ("starts", "low") for size in node.attrs.get(name, ())]
         if node.op == "while" and node["trip_count"] is not None and self.varies(node["trip_count"]):
@@ -108,6 +108,18 @@ class _Padder:
             raise UnsupportedError(f"'{node.op}' cannot take a size that depends on data here; lower to Linalg")
         result = method(node, *operands)
         return self._fit(result, node.result.shape) if isinstance(result, Value) else result
+
+    def _composite(self, node: Node, operands: list[Value]) -> Replacement:
+        """It stays whole unless its expansion needs a real size, which is not among its operands."""
+        inner = list(node["body"].walk())
+        held = [size for each in (node, *inner) for x in (*each.operands, *each.results) for size in x.shape]
+        held += [each["size"] for each in inner if each.op == "size_value"]
+        if not self.varies(*held) and all(each.op != "bind_size" for each in inner):
+            return None
+        if any(each.op not in POINTWISE | {"broadcast", "constant"} for each in inner):
+            return inline(node["body"], operands, self.rule)
+        (body,), _ = trace_regions([lambda *given: inline(node["body"], given, self.rule)], [x.type for x in operands])
+        return current().emit("composite", operands, {**node.attrs, "body": body})
 
     def _with_regions(self, node: Node, operands: list[Value]) -> Sequence[Value]:
         """Traced afresh, so that the regions capture the counts that they use."""

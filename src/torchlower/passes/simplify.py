@@ -71,7 +71,9 @@ class _SimplifyingBuilder(Builder):
         arrays = [array for operand in node.operands if (array := _known(operand, spreads)) is not None]
         if len(arrays) < len(node.operands):
             return None
-        if not all(r.type.is_static for r in node.results) or not is_static(*node.attrs.get("starts", ())):
+        if not all(r.type.is_static for r in node.results) or not is_static(
+            *node.attrs.get("starts", ()), *node.attrs.get("low", ())
+        ):
             return None
         read, written = sum(array.size for array in arrays), sum(result.numel for result in node.results)
         grows = written > (read if node.op == "broadcast" else max(read, SMALL_CONSTANT))

@@ -63,6 +63,21 @@ def as_tensor(slot: Slot, value: Any) -> torch.Tensor:
     return (with_plain_bools(value) if dtype is torch.bool else value).contiguous()
 
 
+def check_layouts(slots: Sequence[Slot], tensors: Sequence[torch.Tensor], symbols: Symbols) -> None:
+    """`tensors` are the inputs as they were given."""
+    for slot, tensor in zip(slots, tensors, strict=True):
+        if slot.layout and tensor.numel():
+            given, traced = (
+                [*tensor.stride(), tensor.storage_offset()],
+                [sizes.substitute(n, symbols) for n in slot.layout],
+            )
+            if any(a != b and size != 1 for a, b, size in zip(given, traced, [*tensor.shape, 0], strict=False)):
+                raise ArgumentError(
+                    f"the program reads argument '{slot.name}' with as_strided, so its strides and offset must be "
+                    f"{traced} as when it was lowered, but are {given[: len(traced)]}"
+                )
+
+
 def _place(slot: Slot, axis: int | None) -> str:
     return f"argument '{slot.name}'" if axis is None else f"dimension {axis} of argument '{slot.name}'"
 

@@ -15,6 +15,9 @@ _ELEMENT_TYPES = {
     DType.BOOL: "i1",
     DType.F8E4M3: "f8E4M3FN",
     DType.F8E5M2: "f8E5M2",
+    DType.F8E4M3FNUZ: "f8E4M3FNUZ",
+    DType.F8E5M2FNUZ: "f8E5M2FNUZ",
+    DType.F8E8M0: "f8E8M0FNU",
     DType.C64: "complex<f32>",
     DType.C128: "complex<f64>",
 }

@@ -22,6 +22,9 @@ _ELEMENT_TYPES = {
     DType.BOOL: "BOOL_8",
     DType.F8E4M3: "FLOAT_8_E4M3_FN",
     DType.F8E5M2: "FLOAT_8_E5M2",
+    DType.F8E4M3FNUZ: "FLOAT_8_E4M3_FNUZ",
+    DType.F8E5M2FNUZ: "FLOAT_8_E5M2_FNUZ",
+    DType.F8E8M0: "FLOAT_8_E8M0_FNU",
     DType.BF16: "BFLOAT_16",
 }
 _ALIGNMENT = 64  # bytes; IREE reads host memory in place only at such addresses

@@ -32,9 +32,12 @@ _DTYPES = {
     torch.bfloat16: ("bf16", 15),
     torch.float8_e5m2: ("f8E5M2", 23),
     torch.float8_e4m3fn: ("f8E4M3FN", 24),
+    torch.float8_e5m2fnuz: ("f8E5M2FNUZ", 25),
+    torch.float8_e4m3fnuz: ("f8E4M3FNUZ", 26),
     torch.uint16: ("ui16", 27),
     torch.uint32: ("ui32", 28),
     torch.uint64: ("ui64", 29),
+    torch.float8_e8m0fnu: ("f8E8M0FNU", 44),
 }
 _DTYPE_NAMED = {name: dtype for dtype, (name, _) in _DTYPES.items()}
 _MEMORY_FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)

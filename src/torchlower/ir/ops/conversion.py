@@ -29,9 +29,32 @@ def convert(x: Operand, dtype: DType) -> Value:
     if dtype.is_complex and not x.dtype.is_complex:
         x = convert(x, dtype.real)
         return emit("complex", x, zeros_like(x))
+    if x.dtype is DType.F8E8M0:
+        return convert(_power_of_two(x), dtype)
+    if dtype.is_float and dtype.bits == 8:
+        return _to_float8(convert(x, DType.F32), dtype)
     if x.dtype.is_float and dtype.is_integer and dtype.bits < 32:
         x = emit("convert", x, dtype=DType.I32)  # PyTorch wraps here, where engines would saturate
     return emit("convert", x, dtype=dtype)
+
+
+def _to_float8(x: Value, dtype: DType) -> Value:
+    """PyTorch saturates `float8_e4m3fn`, and for `float8_e8m0fnu` rounds the exponent and ignores the sign."""
+    if dtype is DType.F8E8M0:
+        bits = bitcast(x, DType.I32) & 0x7FFFFFFF
+        exponent = emit("select", bits > 1 << 22, ((bits >> 22) + 1) >> 1, zeros_like(bits))
+        return bitcast(convert(emit("min", exponent, zeros_like(bits) + 255), DType.U8), dtype)
+    if dtype is DType.F8E4M3:
+        largest = zeros_like(x) + float(dtype.finfo.max)
+        x = emit("max", emit("min", x, largest), -largest)
+    return emit("convert", x, dtype=dtype)
+
+
+def _power_of_two(x: Value) -> Value:
+    """A `float8_e8m0fnu` is the exponent of a `float32`, whose ends stand for 2**-127 and NaN."""
+    exponent = convert(bitcast(x, DType.U8), DType.I32)
+    is_end = (exponent < 1) | (exponent > 254)
+    return bitcast(exponent << 23 | convert(is_end, DType.I32) << 22, DType.F32)
 
 
 def bitcast(x: Value, dtype: DType) -> Value:

@@ -80,6 +80,10 @@ def legal_convolution(node: Node, x: Value, kernel: Value) -> Value:
             x, spare = emit("pad", *pad.operands, **{**pad.attrs, "high": high}), 0
         padding[-1] = (padding[-1][0], padding[-1][1] + spare)
     x = ops.pad_spatial(x, padding, node["input_dilations"], False)
+    for axis, (stride, dilation) in enumerate(zip(strides, dilations, strict=True), 2):
+        reach = (kernel.shape[axis] - 1) * dilation + 1
+        if sizes.is_static(x.shape[axis], reach) and reach < x.shape[axis] < reach + stride:
+            x = ops.narrow(x, axis, 0, reach)  # IREE fails on input that a single window leaves over
     result = ops.narrow(_convolve(x, kernel, strides, dilations, groups, dtype), -1, 0, width)
     return ops.convert(ops.move_axis(result, 1, -1) if last else result, node["dtype"])
 

@@ -27,11 +27,9 @@ def tables(model: torch.nn.Module) -> list[tuple[str, dict[str, Any]]]:
 
 
 @contextmanager
-def restoring(model: Any) -> Iterator[None]:
+def restoring(model: torch.nn.Module) -> Iterator[None]:
     """Export leaves copies in place of the containers on a module, which others may refer to."""
-    owner = getattr(model, "__self__", model)
-    modules = owner.modules() if isinstance(owner, torch.nn.Module) else ()
-    saved = [(vars(module), dict(vars(module))) for module in modules]
+    saved = [(vars(module), dict(vars(module))) for module in model.modules()]
     try:
         yield
     finally:
@@ -141,6 +139,8 @@ class Snapshot:
             return
         self._seen[id(value)] = value
         attributes = (*steps, ("attribute", "__dict__"))
+        if isinstance(value, torch.jit.ScriptModule):
+            return
         if isinstance(value, torch.nn.Module):
             for table in _MODULE_TABLES:
                 self._add(getattr(value, table), (*steps, ("attribute", table)), name, True)

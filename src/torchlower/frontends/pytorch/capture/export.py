@@ -24,6 +24,8 @@ from torchlower.frontends.pytorch.capture.meta import inputs_on_cpu, weights_as_
 from torchlower.frontends.pytorch.capture.recorder import TRACING_LOCK
 from torchlower.frontends.pytorch.capture.recurrent import WholeRecurrentLayers
 from torchlower.frontends.pytorch.capture.retracing import Findings, Retrace
+from torchlower.frontends.pytorch.capture.substitutes import Substitutes, prepared_for_export
+from torchlower.frontends.pytorch.capture.torchscript import as_python, submodules_as_python
 from torchlower.frontends.pytorch.capture.transforms import NoticeTransforms, recording_below_autograd
 from torchlower.places import AssignedState
 
@@ -79,6 +81,7 @@ def _wrap(model: Callable[..., Any], found: list[trees.Tree] | None, findings: F
                 if not findings.below_autograd:
                     stack.enter_context(NoticeTransforms(findings))
                     stack.enter_context(WholeRecurrentLayers())
+                stack.enter_context(Substitutes())
                 return getattr(self, MODEL_ATTRIBUTE)(*args, **kwargs)
 
         names = _positional_names(model, len(args))
@@ -153,6 +156,7 @@ def export(
     findings, examples = Findings(), (tuple(args), dict(kwargs or {}))
     while True:
         try:
+            model = as_python(model)
             with TRACING_LOCK:
                 return _trace(model, examples, dynamic_shapes, strict, findings)
         except Retrace:
@@ -173,7 +177,11 @@ def _trace(model: Callable[..., Any], examples: Any, dynamic_shapes: Any, strict
     args, kwargs = _distinct(examples, findings.below_autograd)
     if list(wrapper.children()):  # weights that a function closes over cannot be reached, and stay on meta
         args, kwargs = inputs_on_cpu((args, kwargs))
-    with restoring(model), torch.random.fork_rng(devices=[]), weights_as_if_on_cpu(wrapper) as originals:
+    with contextlib.ExitStack() as stack:
+        for preparation in (submodules_as_python, prepared_for_export, restoring):
+            stack.enter_context(preparation(wrapper))
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        originals = stack.enter_context(weights_as_if_on_cpu(wrapper))
         program = torch.export.export(wrapper, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict)
         for table in (program.state_dict, program.constants):
             table.update({name: originals[id(held)] for name, held in table.items() if id(held) in originals})

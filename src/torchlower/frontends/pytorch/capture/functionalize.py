@@ -103,6 +103,15 @@ def _starts_memory(node: fx.Node, affected: set[fx.Node]) -> bool:
     return True
 
 
+def writable_unfold(x: torch.Tensor, dimension: int, size: int, step: int) -> torch.Tensor:
+    """PyTorch's functionalization of a write through `unfold` zeroes whatever lies outside the windows."""
+    windows = x.unfold(dimension, size, step)
+    return x.as_strided(windows.shape, windows.stride())
+
+
+_REPLAYED_AS = {aten.unfold.default: writable_unfold}
+
+
 def _always_replayed(node: fx.Node) -> bool:
     return "autocast" in node.meta or node.target in mutating.WRAPPERS or mutating.is_users_writer(node.target)
 
@@ -169,7 +178,9 @@ class _Replay:
                     if old.target in mutating.WRAPPERS or mutating.is_users_writer(old.target):
                         self._values[old] = mutating.replay(self._recorder, self.graph, old, args, kwargs)
                     else:
-                        self._values[old] = args[0] if _is_its_input(old) else old.target(*args, **kwargs)
+                        self._values[old] = (
+                            args[0] if _is_its_input(old) else _REPLAYED_AS.get(old.target, old.target)(*args, **kwargs)
+                        )
             if self._recorder.fixed_sizes():
                 raise ValueError("PyTorch fixes a dynamic size to do so")
         except Exception as error:

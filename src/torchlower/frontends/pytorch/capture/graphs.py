@@ -1,20 +1,23 @@
 """Copies the user's graph module into a plain graph that is ours to change."""
 
 import operator
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch._higher_order_ops
 from torch import fx
 
 from torchlower.errors import LoweringError, Problem
 from torchlower.frontends.pytorch.capture.locations import locate
 from torchlower.frontends.pytorch.capture.operators import ORIGINALS
 
-aten = torch.ops.aten
+aten, higher_order = torch.ops.aten, torch.ops.higher_order
 Autocast = tuple[str, torch.dtype] | None
 
 _WITHOUT_MEANING = {aten._assert_tensor_metadata.default, aten._has_same_storage_numel.default}
+_PRINTS = (aten._print.default, higher_order.print)
 _KEPT_META = ("val", "resident", "attribute", "autocast", "guards", "refusal", "expansion")
 
 
@@ -57,12 +60,18 @@ def constant_node(graph: fx.Graph, tensor: torch.Tensor, name: str = "constant")
 
 
 def plain_graph(module: fx.GraphModule, autocast: Autocast = None) -> fx.Graph:
-    """The module's graph with a flat tuple of outputs, and with regions of grad mode and autocast inlined."""
+    """The module's graph with a flat tuple of outputs, and with regions of grad mode, autocast and nested compiles inlined."""
     graph = fx.Graph()
     arguments = [copy_node(graph, node, lambda _: None) for node in placeholders(module.graph)]
     results = _inline(graph, module, arguments, autocast)
     graph.output(tuple(results) if isinstance(results, tuple | list) else (results,))
     return graph
+
+
+def _is_only_dequantized(node: fx.Node) -> bool:
+    views = [user for user in node.users if getattr(user.target, "is_view", False)]
+    others = node.users.keys() - views
+    return all(user.target is aten.dequantize.self for user in others) and all(map(_is_only_dequantized, views))
 
 
 def _inline(graph: fx.Graph, module: fx.GraphModule, arguments: Sequence[Any], autocast: Autocast) -> Any:
@@ -85,14 +94,25 @@ def _inline(graph: fx.Graph, module: fx.GraphModule, arguments: Sequence[Any], a
             continue
         if node.op != "call_function":
             raise LoweringError([Problem(f"'{node.target}' is not an ATen operator", locate(node))], "capture")
-        if node.target is torch.ops.higher_order.wrap_with_set_grad_enabled:
+        if getattr(node.target, "overloadpacket", None) is aten.quantize_per_tensor and not _is_only_dequantized(node):
+            reason = "PyTorch's trace takes its result for floats, so that may only be dequantized"
+            raise LoweringError([Problem(reason, locate(node))], "capture")
+        if node.target is higher_order.wrap_with_set_grad_enabled:
             _, region, *operands = node.args
             values[node] = _inline(graph, attribute(region), fx.map_arg(operands, lookup), autocast)
-        elif node.target is torch.ops.higher_order.wrap_with_autocast:
+        elif node.target is higher_order.wrap_with_autocast:
             device, dtype, enabled, _, region, *operands = node.args
             inner = (device, dtype or torch.get_autocast_dtype(device)) if enabled else None
             values[node] = _inline(graph, attribute(region), fx.map_arg(operands, lookup), inner)
-        elif node.target is torch.ops.higher_order.with_effects and node.args[1] is aten._linalg_check_errors.default:
+        elif node.target is higher_order.invoke_subgraph:
+            region, _, *operands = node.args
+            values[node] = _inline(graph, attribute(region), fx.map_arg(operands, lookup), autocast)
+        elif node.target in _PRINTS or (node.target is higher_order.with_effects and node.args[1] in _PRINTS):
+            warnings.warn(f"the lowered program leaves out what it prints {locate(node)}".strip(), stacklevel=2)
+            if node.target is higher_order.with_effects:
+                values[node] = (lookup(node.args[0]), None)
+                values[node][0].meta["val"] = None
+        elif node.target is higher_order.with_effects and node.args[1] is aten._linalg_check_errors.default:
             token, check, *operands = fx.map_arg(node.args, lookup)  # the order of the nodes does the token's job
             graph.call_function(check, tuple(operands), dict(node.kwargs)).meta["location"] = locate(node)
             token.meta["val"] = None  # which is what AOTAutograd passes for it

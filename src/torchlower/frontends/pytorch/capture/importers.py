@@ -15,6 +15,8 @@ from torchlower import trees
 from torchlower.errors import Location, LoweringError, blame
 from torchlower.frontends.pytorch.capture.export import Export
 from torchlower.frontends.pytorch.capture.graphs import aten, outputs, placeholders, plain_graph
+from torchlower.frontends.pytorch.capture.guards import saved_guards
+from torchlower.frontends.pytorch.capture.layouts import seen_layouts
 from torchlower.frontends.pytorch.capture.locations import model_path
 from torchlower.frontends.pytorch.capture.program import Program, Source, State, Weights, assemble, call_signature
 from torchlower.frontends.pytorch.capture.recorder import SYMBOLIC, TRACING_LOCK, shape_env_of
@@ -35,6 +37,10 @@ def _declare_sizes(
     for position, (name, value) in enumerate(named):
         for axis, size in enumerate(value.shape if isinstance(value, torch.Tensor) else [value]):
             for symbol in size.node.expr.free_symbols if isinstance(size, torch.SymInt) else ():
+                if symbol not in size.node.shape_env.var_to_range:
+                    raise LoweringError(
+                        f"'{name}' has a ragged size; nested tensors do not lower, so pad it", "capture"
+                    )
                 place = f"{name}.shape[{axis}]" if isinstance(value, torch.Tensor) else name
                 fallback = place if size.node.expr == symbol else symbol.name
                 fallbacks.setdefault(symbol, (fallback, size.node.shape_env.var_to_range[symbol]))
@@ -49,11 +55,24 @@ def _declare_sizes(
     return sizes
 
 
-def _traced_requirements(graph: fx.Graph, sizes: Sizes) -> list[Requirement]:
+def _traced_requirements(graph: fx.Graph, sizes: Sizes, saved: Sequence[sympy.Basic] = ()) -> list[Requirement]:
     shape_env = shape_env_of(graph)
     guards = [shape_env.replace(guard.expr) for guard in shape_env.guards] if shape_env and sizes.known else []
     with blame(Location(), "capture"):
-        return sizes.requirements(guards, "the program was traced under an assumption")
+        return sizes.requirements([*guards, *saved], "the program was traced under an assumption")
+
+
+def _saved_guards(sources: Sequence[str], inputs: Mapping[str, trees.Tree], leaves: Sequence[Any]) -> list[sympy.Basic]:
+    """A program that was loaded has lost the guards of its trace, and has their source instead."""
+    dynamic = iter([leaf for leaf in leaves if isinstance(leaf, (torch.Tensor, *SYMBOLIC))])
+    arguments = {"flat_args": leaves} | {name: tree.build(dynamic) for name, tree in inputs.items()}
+    with blame(Location(), "capture"):
+        return saved_guards(sources, arguments)
+
+
+def _lacks_guards(graph: fx.Graph) -> bool:
+    shape_env = shape_env_of(graph)
+    return shape_env is not None and not any(shape_env.var_to_sources.values())
 
 
 def _input_trees(export: Export, leaves: Sequence[Any]) -> tuple[dict[str, trees.Tree], list[str]]:
@@ -91,8 +110,15 @@ def _with_plain_tensors(export: Export) -> Export:
         return dataclasses.replace(export, program=export.program.run_decompositions({}))
 
 
+def _layout(node: fx.Node, layouts: Mapping[fx.Node, bool]) -> tuple[Any, ...]:
+    example = node.meta["val"]
+    if node not in layouts or not isinstance(example, torch.Tensor):
+        return ()
+    return (*example.stride(), *[example.storage_offset()] * layouts[node])
+
+
 def import_export(export: Export, weights: Weights = "inline", state: State = "arguments") -> Program:
-    export = _with_plain_tensors(export)
+    guards, export = export.program._guards_code, _with_plain_tensors(export)
     program = export.program
     graph = plain_graph(program.graph_module, export.autocast)
     _make_writes_explicit(export, graph)
@@ -104,27 +130,31 @@ def import_export(export: Export, weights: Weights = "inline", state: State = "a
     names = iter([leaf for name, tree in inputs.items() for leaf in tree.leaf_names(name)])
     tensors = {**program.constants, **program.state_dict}
     assigned = {id(each.tensor): each.name for each in export.assigned}
-    sources = []
+    sources, layouts = [], seen_layouts(graph)
     for spec, node in pairs:
         if spec.kind in _RESIDENT:
             tensor, is_literal = tensors[spec.target], spec.kind is InputKind.CONSTANT_TENSOR
             is_weight, is_persistent = not is_literal or tensor.is_meta, not is_literal and spec.persistent is not False
             name = assigned.get(id(tensor), model_path(spec.target))
             sources.append(Source("resident", name, tensor, is_weight, is_persistent))
+        elif spec.kind is InputKind.TOKEN and node.meta.get("val") is None:  # it only ordered prints and checks
+            sources.append(Source("constant"))
         elif spec.kind is not InputKind.USER_INPUT:
             raise LoweringError(f"the input '{node.name}' is a {spec.kind.name.lower()}, not a tensor", "capture")
         elif hasattr(spec.arg, "value"):
             sources.append(Source("constant", value=spec.arg.value))
         else:
-            sources.append(Source("input", next(names)))
-    named = zip([s.name for s in sources if s.kind != "resident"], leaves, strict=True)
+            sources.append(Source("input", next(names), layout=_layout(node, layouts)))
+    given = [s for s, (spec, _) in zip(sources, pairs, strict=True) if spec.kind is InputKind.USER_INPUT]
+    named = zip([source.name for source in given], leaves, strict=True)
     sizes = _declare_sizes(named, program.range_constraints, export.dimensions)
     results = export.outputs
     if results is None:
         kinds = [trees.LEAF if isinstance(r, fx.Node) else trees.Tree("constant", r) for r in outputs(graph)]
         results = trees.from_spec(program.call_spec.out_spec, iter(kinds))
         graph.output_node().args = (tuple(r for r in outputs(graph) if isinstance(r, fx.Node)),)
-    call = call_signature(inputs, positional, results, _traced_requirements(graph, sizes))
+    saved = _saved_guards(guards, inputs, leaves) if guards and _lacks_guards(graph) else []
+    call = call_signature(inputs, positional, results, _traced_requirements(graph, sizes, saved))
     call = dataclasses.replace(call, assigned=tuple(export.assigned) if state == "arguments" else ())
     return assemble(graph, sources, call, sizes, weights, state)
 

@@ -57,6 +57,7 @@ class Source:
     value: Any = None
     is_weight: bool = False  # a parameter or buffer, as against a literal in the code
     is_persistent: bool = False  # in the model's state dict
+    layout: tuple[Any, ...] = ()  # as a slot has it
 
 
 def number_dtype(value: Any) -> DType:
@@ -140,7 +141,8 @@ def assemble(
                 values[old[position]].meta["resident"] = kind != "input"
                 slot = _slot(kind, sources[position].name, old[position].meta["val"], sizes)
                 names = aliases.get(id(sources[position].value), ())
-                arguments.append(dataclasses.replace(slot, checkpoint_names=names))
+                layout = tuple(map(sizes.size, sources[position].layout))
+                arguments.append(dataclasses.replace(slot, checkpoint_names=names, layout=layout))
         for node, source in zip(old, sources, strict=True):
             if node not in values and node.users:
                 values[node] = source.value if source.kind == "constant" else _frozen(graph, node, source)
@@ -167,6 +169,10 @@ def _frozen(graph: fx.Graph, placeholder: fx.Node, source: Source) -> fx.Node:
     if lacks_values(source.value):
         place = "on the meta device" if source.value.is_meta else "sharded over processes"
         raise UnsupportedError(f"'{source.name}' is {place} and has no values; use weights='external'")
+    if source.value.layout != torch.strided:
+        raise UnsupportedError(
+            f"'{source.name}' is sparse, which an exported program cannot use; lower the model itself"
+        )
     node = constant_node(graph, source.value, placeholder.name)
     node.meta.update(val=placeholder.meta["val"], location=locate(placeholder))
     return node

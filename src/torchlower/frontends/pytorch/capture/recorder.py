@@ -37,6 +37,13 @@ def outside_tracing() -> Any:
     return _disable_current_modes()
 
 
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Within a trace: a context in which tensors are real, and nothing is recorded."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
+
+
 def shape_env_of(graph: fx.Graph) -> ShapeEnv | None:
     for node in graph.nodes:
         value = node.meta.get("val")

@@ -119,6 +119,15 @@ def scan(combine: Subgraph, initial: Sequence[Any], xs: Sequence[Value], invaria
     return _with_gaps(ops.repeat(xs[0].shape[0], step, [*_values(initial), *stacks]))
 
 
+@rule(higher_order.associative_scan)
+def associative_scan(combine: Subgraph, xs: Sequence[Value], invariant: Sequence[Any]) -> list[Value]:
+    def step(position: Value, *stacks: Value) -> list[Value]:
+        before, rows = ([_row(stack, at) for stack in stacks] for at in (position, position + 1))
+        return list(map(_with_row, stacks, [position + 1] * len(stacks), combine(*before, *rows, *invariant)))
+
+    return ops.repeat(xs[0].shape[0] - 1, step, xs)
+
+
 @rule(higher_order.map_impl)
 def map_rows(function: Subgraph, xs: Sequence[Value], invariant: Sequence[Any]) -> list[Any]:
     return scan(function, [], xs, invariant)

@@ -1,11 +1,14 @@
 """The `quantized_decomposed` operators of PT2E, and PyTorch's weight-only products."""
 
+from typing import Any
+
 import numpy as np
 import torch
 import torch.ao.quantization.fx._decomposed  # defines the operators
 
 from torchlower.errors import UnsupportedError
-from torchlower.frontends.pytorch.rules.registry import aten, result_dtype, rule
+from torchlower.frontends.pytorch.capture.substitutes.quantized import per_tensor
+from torchlower.frontends.pytorch.rules.registry import aten, decomposition, result_dtype, rule
 from torchlower.ir import DType, Value, ops
 from torchlower.ir.composites import quantization
 from torchlower.ir.ops import Operand
@@ -72,6 +75,15 @@ def dequantize_per_channel(
     q: Value, scales: Value, zero_points: Value | None, axis: int, *_range: object, out_dtype: DType | None
 ) -> Value:
     return _dequantize(q, scales, zero_points, axis % q.rank)
+
+
+@decomposition(aten.quantize_per_tensor.default, aten.quantize_per_tensor.tensor_qparams)
+def quantize_natively(x: torch.Tensor, scale: Any, zero_point: Any, dtype: torch.dtype) -> torch.Tensor:
+    """PyTorch's own traces show a quantized tensor as the floats that it stands for."""
+    return per_tensor(x, scale, zero_point, dtype).dequantize()
+
+
+decomposition(aten.dequantize.self)(lambda x: x.to(torch.float32, copy=True))
 
 
 def _groups(x: Value, size: int) -> Value:

@@ -1,0 +1,88 @@
+"""TorchScript modules and functions, as Python ones that interpret their graphs and that export can therefore trace."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchlower.errors import UnsupportedError
+from torchlower.frontends.pytorch.capture.torchscript.interpreter import run_graph
+
+
+def _as_function(script: Any, receiver: tuple[Any, ...] = ()) -> Callable[..., Any]:
+    graph, parameter = script.inlined_graph, inspect.Parameter
+    signature = inspect.Signature(
+        parameter(
+            a.name.replace(".", "_"),
+            parameter.POSITIONAL_OR_KEYWORD,
+            default=a.default_value if a.has_default_value() else parameter.empty,
+        )
+        for a in script.schema.arguments[len(receiver) :]
+    )
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return run_graph(graph, [*receiver, *bound.args])
+
+    vars(function)["__signature__"] = signature
+    return function
+
+
+class _Interpreted(nn.Module):
+    """It holds the script module's own tensors, under the same names."""
+
+    def __init__(self, script: Any) -> None:
+        super().__init__()
+        if script._get_forward_hooks() or script._get_forward_pre_hooks():
+            raise UnsupportedError("a TorchScript module with forward hooks is not supported")
+        self._modules.update({name: _Interpreted(child) for name, child in torch._C.ModuleDict(script).items()})
+        for name, weight in torch._C.ParameterDict(script).items():
+            self._parameters[name] = (
+                weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight, weight.requires_grad)
+            )
+        self._buffers.update(torch._C.BufferDict(script).items())
+        registered = {*self._modules, *self._parameters, *self._buffers}
+        attributes = torch._C._jit_debug_module_iterators(script)["named_attributes"]
+        vars(self).update({name: value for name, value in attributes if name not in registered})
+
+
+def _as_module(script: Any, method: str = "forward") -> nn.Module:
+    module = _Interpreted(script)
+    if script._has_method(method):
+        module.forward = _as_function(script._get_method(method), (module,))
+    return module
+
+
+def as_python(model: Any) -> Any:
+    """Anything that is not TorchScript is given back as it is."""
+    if isinstance(model, torch.jit.ScriptModule):
+        return _as_module(model._c)
+    if isinstance(model, torch._C.ScriptMethod):
+        return _as_module(model.owner, model.name)
+    return _as_function(model) if isinstance(model, torch.jit.ScriptFunction) else model
+
+
+def _script_children(module: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Module]]:
+    for name, child in module._modules.items():
+        if isinstance(child, torch.jit.ScriptModule):
+            yield module, name, child
+        elif child is not None:
+            yield from _script_children(child)
+
+
+@contextmanager
+def submodules_as_python(model: nn.Module) -> Iterator[None]:
+    found = list(_script_children(model))
+    try:
+        for parent, name, child in found:
+            parent._modules[name] = module = as_python(child)
+            for method in set(child._c._method_names()) - {"forward"}:
+                vars(module).setdefault(method, _as_function(child._c._get_method(method), (module,)))
+        yield
+    finally:
+        for parent, name, child in found:
+            parent._modules[name] = child
