@@ -15,6 +15,7 @@ from torchlower import trees
 from torchlower.driver.options import options_to_run, whole_operators
 from torchlower.driver.programs import make_callable
 from torchlower.errors import LoweringError, SizeError
+from torchlower.frontends.pytorch.capture.dynamo_graphs import assigns_data, repair_writes
 from torchlower.frontends.pytorch.capture.gpu import without_gpu_kernels
 from torchlower.frontends.pytorch.capture.graphs import outputs, placeholders
 from torchlower.frontends.pytorch.capture.importers import import_graph
@@ -43,7 +44,9 @@ def backend(
         raise LoweringError(f"unknown options {sorted(unknown)}; the options are {', '.join(_OPTIONS)}", "options")
     chosen = options_to_run(options.pop("engine", None), examples=examples, **{"check_indices": True, **options})
     named = whole_operators(chosen)
+    repair_writes(module)
     compiler = aot_autograd(
+        keep_inference_input_mutations=assigns_data(module),
         inference_compiler=functools.partial(_compile_graph, chosen, True),
         # Coarser rounding would flip more activations that are near zero, and each flip changes gradients visibly.
         fw_compiler=functools.partial(_compile_graph, dataclasses.replace(chosen, winograd=False), True),

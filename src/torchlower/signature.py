@@ -30,9 +30,9 @@ class Slot:
     # What a state dict calls a weight or state: several names if it is tied, and none if it is not persistent.
     checkpoint_names: tuple[str, ...] = field(default=(), compare=False)
     split: Split = ()
+    device: torch.device = field(default=CPU, compare=False)  # not saved: a loaded module runs on the CPU
     # The strides that an input must have, and then perhaps its storage offset, if the program can see those.
     layout: tuple[Size, ...] = ()
-    device: torch.device = field(default=CPU, compare=False)  # not saved: a loaded module runs on the CPU
 
     def __str__(self) -> str:
         return f"{self.name}: {self.type}" + ("" if self.kind in ("input", "output") else f" ({self.kind})")

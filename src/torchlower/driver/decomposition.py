@@ -18,6 +18,7 @@ from torchlower.frontends.pytorch.capture.program import Program
 from torchlower.frontends.pytorch.rules import attention_in_aten
 from torchlower.frontends.pytorch.rules.registry import DECOMPOSITIONS, has_rule
 from torchlower.frontends.torch_dialect.contract import is_in_contract
+from torchlower.frontends.torch_dialect.flex_attention import without_flex_attention
 from torchlower.frontends.torch_dialect.normalizations import NORMALIZATIONS
 from torchlower.options import CompileOptions, Decompositions
 
@@ -56,7 +57,7 @@ def for_rules(program: Program, options: CompileOptions) -> Program:
 def for_raw(program: Program, options: CompileOptions) -> Program:
     """An entry of the default table is passed over where it fails, as it may for dynamic sizes."""
     table = default_table() if options.table is None else options.table
-    own = _by_overload(options.decompositions)
+    program, own = without_flex_attention(program), _by_overload(options.decompositions)
     return _leniently(program, Policy(lambda node: node.target not in table, own, options.keep, fallbacks=table))
 
 

@@ -13,7 +13,7 @@ import torch
 from torchlower.engines.engine import Executable
 from torchlower.errors import ArgumentError, SizeError
 from torchlower.places import adopt
-from torchlower.runtime.arguments import Symbols, as_tensor, bind_sizes, flatten_call, returned
+from torchlower.runtime.arguments import Symbols, as_tensor, bind_sizes, check_layouts, flatten_call, returned
 from torchlower.runtime.interrupts import Uninterrupted
 from torchlower.runtime.resident import ResidentTensors
 from torchlower.runtime.specializations import Specializations
@@ -49,6 +49,7 @@ class CompiledFunction:
     def __init__(self, signature: Signature, tensors: Mapping[str, torch.Tensor], source: Source) -> None:
         self.signature = signature
         self._inputs = [slot for slot in signature.arguments if slot.kind == "input"]
+        self._sees_layouts = any(slot.layout for slot in self._inputs)
         self._is_random = any(slot.kind == "key" for slot in signature.arguments)
         self._written = signature.written()
         self._updates = sum(slot.kind != "output" for slot in signature.results)
@@ -90,6 +91,8 @@ class CompiledFunction:
         """From one value for each input slot to one for each output slot."""
         tensors = list(map(as_tensor, self._inputs, inputs))
         loaded = self._loaded_for(tensors)
+        if self._sees_layouts:
+            check_layouts(self._inputs, inputs, self._symbols(tensors) if self.signature.symbols else {})
         if self._written or self._resident.locks:
             results = self._run_locked(loaded, inputs, tensors, self._resident.locks)
         else:
@@ -127,12 +130,15 @@ class CompiledFunction:
         known = self._specializations.find(shapes)
         return known or self._specializations.get(shapes, functools.partial(self._specialize, tensors))
 
-    def _specialize(self, tensors: Sequence[torch.Tensor]) -> Loaded:
+    def _symbols(self, tensors: Sequence[torch.Tensor]) -> Symbols:
         key = [torch.empty(2, dtype=torch.int32)] if self._is_random else []
         try:
-            symbols = bind_sizes(self.signature, [*self._resident.arguments(), *tensors, *key])
+            return bind_sizes(self.signature, [*self._resident.arguments(), *tensors, *key])
         except ArgumentError as error:
             raise SizeError(*error.args) from None
+
+    def _specialize(self, tensors: Sequence[torch.Tensor]) -> Loaded:
+        symbols = self._symbols(tensors)
         return self._source(symbols) if self._source else cast(Loaded, self._only)
 
 

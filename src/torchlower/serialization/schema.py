@@ -52,6 +52,8 @@ def _encode_slot(slot: Slot) -> dict[str, Any]:
         data["size"] = _encode_size(slot.size)
     if slot.checkpoint_names:
         data["checkpoint_names"] = slot.checkpoint_names
+    if slot.layout:
+        data["layout"] = list(map(_encode_size, slot.layout))
     if slot.split:
         data["split"] = slot.split
     return data
@@ -65,6 +67,7 @@ def _decode_slot(data: Any) -> Slot:
         data.get("number", False),
         _decode_size(data["size"]) if "size" in data else None,
         checkpoint_names=tuple(data.get("checkpoint_names", ())),
+        layout=tuple(map(_decode_size, data.get("layout", ()))),
         split=tuple(tuple(map(str, axes)) for axes in data.get("split", ())),
     )
 

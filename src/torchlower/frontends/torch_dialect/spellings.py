@@ -133,6 +133,11 @@ def _indexing(call: Call) -> SSA | None:
     indices = call.arguments["indices"]
     if any(index is None or dtype_of(index) in (torch.bool, torch.uint8) for index in indices):
         return None
+    # Back ends take only 64-bit indices.
+    examples = [index.meta["val"] for index in call.node.args[1]]
+    call.arguments["indices"] = [
+        call.writer.to_dtype(i, x.shape, torch.int64) for i, x in zip(indices, examples, strict=True)
+    ]
     twin = aten.index.Tensor_hacked_twin if call.node.target is aten.index.Tensor else aten.index_put.hacked_twin
     return call.writer.call(twin, [call.type], call.arguments)[0]
 

@@ -14,6 +14,7 @@ from torch._ops import OpOverload
 from torchlower.errors import Location, UnsupportedError, blame
 from torchlower.frontends.pytorch.capture.graphs import outputs, placeholders
 from torchlower.frontends.pytorch.capture.locations import locate
+from torchlower.frontends.pytorch.capture.mutating import is_users_writer
 from torchlower.frontends.pytorch.capture.operators import named_arguments, parameters
 from torchlower.frontends.pytorch.capture.program import Program
 from torchlower.frontends.pytorch.capture.recorder import outside_tracing
@@ -232,6 +233,8 @@ class _FunctionWriter(OperationWriter):
         target, given = self._with_tensors(node, target, given)
         returns = [str(result.type) for result in target._schema.returns]
         examples = [example] * len(returns) if len(returns) < 2 else example
+        if is_users_writer(target):  # values cannot change, so the new ones follow the operator's own results
+            return self.call(target, list(map(type_of, example)), given)
         types = [
             f"!torch.{vocabulary.dialect_type(kind)}" if kind.startswith("List[") else type_of(each)
             for kind, each in zip(returns, examples, strict=True)

@@ -1,5 +1,6 @@
 """Rewrites a graph into the primitives, and the forms of them, that have a translation."""
 
+import math
 from collections.abc import Callable, Mapping
 
 from torchlower.ir import DType, Node, Value, ops, sizes
@@ -43,12 +44,26 @@ def _is_narrow(dtype: DType) -> bool:
     return dtype.compute is not dtype
 
 
+def _to_f32(x: Value) -> Value:
+    """IREE reads the negative NaN of `float8_e4m3fn` as a number."""
+    wide = ops.convert(x, DType.F32)
+    return ops.where(wide < float(x.dtype.finfo.min), math.nan, wide) if x.dtype is DType.F8E4M3 else wide
+
+
+def _from_f32(x: Value, dtype: DType) -> Value:
+    """IREE gives 0 for what rounds up to the smallest normal 8-bit float, so that rounding is done beforehand."""
+    if dtype.is_float and dtype.bits == 8:
+        step = float(dtype.finfo.smallest_subnormal)
+        x = ops.where(abs(x) < float(dtype.finfo.smallest_normal), ops.round_even(x * (1 / step)) * step, x)
+    return x if dtype is DType.F32 else emit("convert", x, dtype=dtype)
+
+
 def _compute_in_f32(node: Node, operands: list[Value]) -> Replacement:
     """Floats narrower than f32 are only moved, multiplied in a named operation, and converted to and from f32."""
     if node.op == "convert":
         ends = (operands[0].dtype, node["dtype"])
-        if any(map(_is_narrow, ends)) and DType.F32 not in ends:
-            return emit("convert", emit("convert", operands[0], dtype=DType.F32), dtype=node["dtype"])
+        if any(map(_is_narrow, ends)):
+            return _from_f32(_to_f32(operands[0]), node["dtype"])
     computes = node.op in ELEMENTWISE or node.op == "sort" or node.attrs.get("combiner", "set") != "set"
     if not computes or not _is_narrow(operands[0].dtype):
         return None

@@ -5,11 +5,12 @@ import json
 import numpy as np
 
 from torchlower.errors import LoweringError, Problem, UnsupportedError
-from torchlower.ir import Graph, Node, TensorType, Value, ops
+from torchlower.ir import DType, Graph, Node, TensorType, Value, ops
 from torchlower.ir.primitives import identity_of
 from torchlower.passes.rewrite import Replacement, copy_node, inline, rewrite, rewrite_regions
 
 UNROLL_LIMIT = 256  # trips of a loop, times those of the loops inside it
+_MISSING_TYPES = (DType.F8E4M3FNUZ, DType.F8E5M2FNUZ, DType.F8E8M0)
 
 
 def require_static(graph: Graph) -> None:
@@ -33,6 +34,8 @@ def require_static(graph: Graph) -> None:
         for node in graph.walk()
         if node.op == "bind_size"
     ]
+    dtypes = {x.dtype for x in graph.arguments} | {x.dtype for node in graph.walk() for x in node.results}
+    problems += [Problem(f"TOSA has no type for {dtype.value}") for dtype in _MISSING_TYPES if dtype in dtypes]
     if problems:
         raise LoweringError(problems, "target")
 

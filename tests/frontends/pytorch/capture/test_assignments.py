@@ -13,7 +13,7 @@ import torchlower
 from tests.helpers import assert_matches
 from torchlower import fx
 
-ENGINE = "xla"
+ENGINE = "interpreter"
 
 
 class Holder(nn.Module):
@@ -115,7 +115,7 @@ def test_assignment_lasts(name):
     assert_calls_match(compiled, reference, 1)
 
 
-@pytest.mark.parametrize("name", ["buffer", "attribute", "data of a parameter", "tuple"])
+@pytest.mark.parametrize("name", ["buffer", "attribute", "data of a buffer", "data of a parameter", "tuple"])
 def test_assignment_lasts_under_torch_compile(name):
     model = STATEFUL[name]()
     assert_calls_match(torch.compile(copy.deepcopy(model), backend="torchlower", options={"engine": ENGINE}), model)
@@ -201,7 +201,7 @@ def test_assignment_that_no_call_depends_on_is_not_state(name):
     assert [slot.kind for slot in module.signature.arguments] == ["input"]
     assert vars(model).keys() == attributes.keys()
     assert all(vars(model)[key] is value for key, value in attributes.items())
-    assert_calls_match(module.compile(engine=ENGINE), model, 2)
+    assert_calls_match(torchlower.compile(model, torch.zeros(3), engine=ENGINE), model, 2)
 
 
 def start_late(self, x):

@@ -7,7 +7,7 @@ from torch.export import Dim
 import torchlower
 from tests.helpers import assert_matches
 
-ENGINE = "xla"
+ENGINE = "interpreter"
 
 
 class Branching(torch.nn.Module):

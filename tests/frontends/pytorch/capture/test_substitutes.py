@@ -11,7 +11,7 @@ from torch.nn.utils import rnn
 import torchlower
 from tests.helpers import assert_matches
 
-ENGINE = "xla"
+ENGINE = "interpreter"
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 

@@ -10,7 +10,7 @@ from torch.export import Dim
 import torchlower
 from tests.helpers import assert_matches
 
-ENGINE = "xla"
+ENGINE = "interpreter"
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 
 

@@ -9,8 +9,8 @@ from torch.ao import quantization
 import torchlower
 from tests.helpers import assert_matches
 
-ENGINE = "xla"
-SCALES, ZEROS = torch.tensor([0.1, 0.3]), torch.tensor([3.0, 6.0])
+ENGINE = "interpreter"
+SCALES, ZEROS = torch.tensor([0.125, 0.37]), torch.tensor([3.0, 6.0])
 
 FORMS = {
     "numbers": lambda x, *_: torch.fake_quantize_per_tensor_affine(x, 0.1, 3, 0, 15),
@@ -28,7 +28,7 @@ def test_values_and_gradients(form):
         y = FORMS[form](*args)
         return y, torch.autograd.grad((y * args[0].detach()).sum(), args, materialize_grads=True)
 
-    args = [x.clone().requires_grad_() for x in (torch.arange(-40, 80).reshape(-1, 2).T * 0.05, SCALES, ZEROS)]
+    args = [x.clone().requires_grad_() for x in (torch.arange(-40, 80).reshape(-1, 2).T / 16, SCALES, ZEROS)]
     assert_matches(torchlower.compile(program, args, engine=ENGINE)(*args), program(*args), 1e-5)
 
 

@@ -27,3 +27,30 @@ class Attention(torch.nn.Module):
 def test_scores_are_changed_and_masked():
     model, args = Attention(), (torch.randn(2, 4, 5, 8), torch.randn(2, 2, 6, 8), torch.randn(2, 2, 6, 3))
     assert_matches(torchlower.compile(model, args)(*args), model(*args))
+
+
+def test_the_torch_dialect_gets_it_in_parts():
+    model, args = Attention(), (torch.randn(2, 4, 5, 8), torch.randn(2, 2, 6, 8), torch.randn(2, 2, 6, 3))
+    module = torchlower.lower(model, args, target="torch")
+    assert "torch.operator" not in str(torchlower.lower(model, args, target="raw"))
+    assert "torch.operator" not in str(module)
+    assert_matches(module.compile(engine="iree")(*args), model(*args))
+
+
+@pytest.mark.parametrize("route", ["compile", "torch.compile", "torch"])
+def test_it_needs_no_block_mask(route):
+    def attend(q, k, v):
+        return flex_attention(q, k, v, lambda score, b, h, query, key: score - (query - key).abs()) + flex_attention(
+            k, q, v
+        )
+
+    args = tuple(torch.randn(3, 1, 2, 5, 8))
+    if route == "torch.compile":
+        run = torch.compile(attend, backend="torchlower", options={"engine": "interpreter"})
+    else:
+        run = (
+            torchlower.compile(attend, args, engine="interpreter")
+            if route == "compile"
+            else torchlower.lower(attend, args, target=route).compile()
+        )
+    assert_matches(run(*args), attend(*args))

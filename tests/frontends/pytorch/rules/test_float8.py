@@ -6,10 +6,32 @@ import torch
 import torchlower
 
 TYPES = [getattr(torch, f"float8_{name}") for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")]
-EDGES = [0, -0.0, 0.3, -1.7, 1.5, 3, 247, 248, 464, 465, 61439, 61440, 3e38, 2**-11, torch.inf, -torch.inf, torch.nan]
+EDGES = [
+    0,
+    -0.0,
+    0.3,
+    -1.7,
+    1.5,
+    3,
+    247,
+    248,
+    464,
+    465,
+    61439,
+    61440,
+    3e38,
+    2**-11,
+    0.0155,
+    -0.0076,
+    5.9e-5,
+    2.9e-5,
+    torch.inf,
+    -torch.inf,
+    torch.nan,
+]
 
 
-@pytest.mark.parametrize("engine", ["xla", "iree"])
+@pytest.mark.parametrize("engine", ["interpreter", "xla", "iree"])
 def test_conversions_are_exact(engine):
     def convert(x, *narrow):
         return [x.to(dtype) for dtype in TYPES], [y.float() for y in narrow], [x.to(dtype).float() for dtype in TYPES]

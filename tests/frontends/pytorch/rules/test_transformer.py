@@ -7,7 +7,7 @@ from torch import nn
 import torchlower
 from tests.helpers import assert_matches
 
-ENGINE = "xla"
+ENGINE = "interpreter"
 PADDING = torch.tensor([[False, True, False, False], [False, False, True, True]])
 CAUSAL = torch.ones(4, 4, dtype=torch.bool).triu(1)
 

@@ -111,7 +111,8 @@ class Snapshot:
         self._roots = roots
         self._tables: list[_Table] = []
         self._seen: dict[int, Any] = {}
-        self._pending = collections.deque((value, (("item", name),), name) for name, value in roots.items())
+        self._pending: collections.deque[Any] = collections.deque()
+        self._pending.extend((value, (("item", name),), name) for name, value in roots.items())
         while self._pending:
             self._visit(*self._pending.popleft())
 

@@ -26,7 +26,7 @@ from torchlower.frontends.pytorch.capture.recurrent import WholeRecurrentLayers
 from torchlower.frontends.pytorch.capture.retracing import Findings, Retrace
 from torchlower.frontends.pytorch.capture.substitutes import Substitutes, prepared_for_export
 from torchlower.frontends.pytorch.capture.torchscript import as_python, submodules_as_python
-from torchlower.frontends.pytorch.capture.transforms import NoticeTransforms, recording_below_autograd
+from torchlower.frontends.pytorch.capture.transforms import NoticeTransforms, has_transforms, recording_below_autograd
 from torchlower.places import AssignedState
 
 
@@ -185,6 +185,9 @@ def _trace(model: Callable[..., Any], examples: Any, dynamic_shapes: Any, strict
         program = torch.export.export(wrapper, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict)
         for table in (program.state_dict, program.constants):
             table.update({name: originals[id(held)] for name, held in table.items() if id(held) in originals})
+    if has_transforms(program.graph_module) and not (strict or findings.below_autograd):  # in a branch or a loop
+        findings.below_autograd = True
+        raise Retrace
     assigned = assigned_state(model, examples, findings)
     dimensions = _dimensions(wrapper, args, kwargs, dynamic_shapes) if dynamic_shapes else {}
     autocast = None if findings.below_autograd else ambient_autocast()  # there, its casts are in the graph

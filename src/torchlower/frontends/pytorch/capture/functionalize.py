@@ -106,10 +106,28 @@ def _starts_memory(node: fx.Node, affected: set[fx.Node]) -> bool:
 def writable_unfold(x: torch.Tensor, dimension: int, size: int, step: int) -> torch.Tensor:
     """PyTorch's functionalization of a write through `unfold` zeroes whatever lies outside the windows."""
     windows = x.unfold(dimension, size, step)
-    return x.as_strided(windows.shape, windows.stride())
+    if step < size or windows.numel() == 0 or x.ndim == 0:  # PyTorch refuses a write through windows that overlap
+        return windows
+    axis = dimension % x.ndim
+    count = windows.shape[axis]
+    step = size if count == 1 else step
+    if count * step > x.shape[axis]:
+        return x.as_strided(windows.shape, windows.stride())  # PyTorch refuses this one in a chain of views
+    tiles = x.narrow(axis, 0, count * step).unflatten(axis, (count, step))
+    return tiles.narrow(axis + 1, 0, size).movedim(axis + 1, -1)
 
 
-_REPLAYED_AS = {aten.unfold.default: writable_unfold}
+def _set_data(x: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    if x.shape != source.shape:
+        raise ValueError("it changes the shape of a tensor that outlives the call")
+    return x.copy_(source)
+
+
+def _replayed(node: fx.Node) -> Any:
+    """An argument cannot be given other memory, so it takes the values."""
+    if node.target is aten.set_.source_Tensor and node.args[0].op == "placeholder":
+        return _set_data
+    return writable_unfold if node.target is aten.unfold.default else node.target
 
 
 def _always_replayed(node: fx.Node) -> bool:
@@ -178,9 +196,7 @@ class _Replay:
                     if old.target in mutating.WRAPPERS or mutating.is_users_writer(old.target):
                         self._values[old] = mutating.replay(self._recorder, self.graph, old, args, kwargs)
                     else:
-                        self._values[old] = (
-                            args[0] if _is_its_input(old) else _REPLAYED_AS.get(old.target, old.target)(*args, **kwargs)
-                        )
+                        self._values[old] = args[0] if _is_its_input(old) else _replayed(old)(*args, **kwargs)
             if self._recorder.fixed_sizes():
                 raise ValueError("PyTorch fixes a dynamic size to do so")
         except Exception as error:

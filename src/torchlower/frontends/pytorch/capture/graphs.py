@@ -60,7 +60,7 @@ def constant_node(graph: fx.Graph, tensor: torch.Tensor, name: str = "constant")
 
 
 def plain_graph(module: fx.GraphModule, autocast: Autocast = None) -> fx.Graph:
-    """The module's graph with a flat tuple of outputs, and with regions of grad mode, autocast and nested compiles inlined."""
+    """The module's graph with a flat tuple of outputs, and its regions (grad mode, autocast, nested) inlined."""
     graph = fx.Graph()
     arguments = [copy_node(graph, node, lambda _: None) for node in placeholders(module.graph)]
     results = _inline(graph, module, arguments, autocast)

@@ -102,12 +102,15 @@ def _make_writes_explicit(export: Export, graph: fx.Graph) -> None:
 
 
 def _with_plain_tensors(export: Export) -> Export:
-    """PyTorch's retrace resolves `vmap`, and unwraps weights that hold other tensors, as torchao's quantized ones do."""
+    """PyTorch's retrace resolves `vmap`, and unwraps weights that hold other tensors, as torchao's do."""
     has_wrappers = any(map(is_traceable_wrapper_subclass, export.program.state_dict.values()))
     if not (has_wrappers or has_transforms(export.program.graph_module)):
         return export
     with TRACING_LOCK:
-        return dataclasses.replace(export, program=export.program.run_decompositions({}))
+        try:
+            return dataclasses.replace(export, program=export.program.run_decompositions({}))
+        except Exception as error:
+            raise LoweringError(f"PyTorch could not trace the exported program again: {error}", "capture") from error
 
 
 def _layout(node: fx.Node, layouts: Mapping[fx.Node, bool]) -> tuple[Any, ...]:

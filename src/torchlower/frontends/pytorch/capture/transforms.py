@@ -7,6 +7,7 @@ record what comes out of both: plain operators on plain tensors, those of the ba
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
@@ -48,6 +49,7 @@ def recording_below_autograd() -> Iterator[None]:
     """Within export's trace."""
     tracer = proxy_tensor.get_proxy_mode().tracer
     with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(proxy_tensor._CURRENT_MAKE_FX_TRACER, "pre_dispatch", False))  # subgraphs
         stack.enter_context(proxy_tensor._temp_remove_pre_dispatch_torch_function_mode())
         stack.enter_context(proxy_tensor.disable_proxy_modes_tracing())
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))

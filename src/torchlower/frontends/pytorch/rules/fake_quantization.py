@@ -132,7 +132,6 @@ def observe_and_quantize(
         torch.where(quantizes, new.reshape(old.shape).to(old.dtype), old)
         for new, old in zip(chosen, (scale, zero_point), strict=True)
     )
-    y, passes = _fake_quantize(
-        x, *(_along(p, x, axis) if per_row_fake_quant else p.reshape(()) for p in (scale, zero_point)), low, high
-    )
+    step, offset = (_along(p, x, axis) if per_row_fake_quant else p.reshape(()) for p in (scale, zero_point))
+    y, passes = _fake_quantize(x, step, offset, low, high)
     return torch.where(quantizes, y, x), passes | ~quantizes, smallest, largest, scale, zero_point

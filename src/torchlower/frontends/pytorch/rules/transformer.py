@@ -40,14 +40,14 @@ def multi_head_attention(
 
 
 @decomposition(aten._transformer_encoder_layer_fwd.default)
-def encoder_layer(
-    x: Tensor, width: int, heads: int, *rest: Any, mask: Any = None, mask_type: int | None = None
-) -> Tensor:
-    projections, (use_gelu, norm_first, eps), norms, feeds = rest[:4], rest[4:7], rest[7:11], rest[11:15]
-    mask, mask_type = (*rest[15:], *(mask, mask_type)[len(rest[15:]) :])
+def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
+    in_weight, in_bias, out_weight, out_bias, use_gelu, norm_first, eps = rest[:7]
+    norms, feeds, (mask, kind, *_) = rest[7:11], rest[11:15], (*rest[15:], None, None)
 
     def attend(x: Tensor) -> Tensor:
-        return multi_head_attention(x, x, x, width, heads, *projections, mask, False, False, mask_type)[0]
+        return multi_head_attention(
+            x, x, x, width, heads, in_weight, in_bias, out_weight, out_bias, mask, False, False, kind
+        )[0]
 
     def feed_forward(x: Tensor) -> Tensor:
         hidden = functional.linear(x, *feeds[:2])

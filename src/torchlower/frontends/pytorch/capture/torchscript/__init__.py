@@ -12,16 +12,14 @@ from torchlower.errors import UnsupportedError
 from torchlower.frontends.pytorch.capture.torchscript.interpreter import run_graph
 
 
+def _parameter(argument: Any) -> inspect.Parameter:
+    default = argument.default_value if argument.has_default_value() else inspect.Parameter.empty
+    return inspect.Parameter(argument.name.replace(".", "_"), inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default)
+
+
 def _as_function(script: Any, receiver: tuple[Any, ...] = ()) -> Callable[..., Any]:
-    graph, parameter = script.inlined_graph, inspect.Parameter
-    signature = inspect.Signature(
-        parameter(
-            a.name.replace(".", "_"),
-            parameter.POSITIONAL_OR_KEYWORD,
-            default=a.default_value if a.has_default_value() else parameter.empty,
-        )
-        for a in script.schema.arguments[len(receiver) :]
-    )
+    graph = script.inlined_graph
+    signature = inspect.Signature(list(map(_parameter, script.schema.arguments[len(receiver) :])))
 
     def function(*args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)
@@ -47,7 +45,7 @@ class _Interpreted(nn.Module):
         self._buffers.update(torch._C.BufferDict(script).items())
         registered = {*self._modules, *self._parameters, *self._buffers}
         attributes = torch._C._jit_debug_module_iterators(script)["named_attributes"]
-        vars(self).update({name: value for name, value in attributes if name not in registered})
+        self.__dict__.update({name: value for name, value in attributes if name not in registered})
 
 
 def _as_module(script: Any, method: str = "forward") -> nn.Module:

@@ -138,7 +138,7 @@ def _branch(node: torch.Node, condition: Any, values: Values) -> Sequence[Any]:
     blocks = list(node.blocks())
     if not _depends_on_data(condition):
         return _run_block(blocks[0 if condition else 1], (), values)
-    for block, other, holds in ((*blocks, False), (*blocks[::-1], True)):
+    for block, other, holds in zip(blocks, reversed(blocks), (False, True), strict=True):
         if block.findNode("prim::RaiseException", False) is not None:
             torch._assert_async(_as_tensor(condition) == holds, "the TorchScript program raises an exception")
             return _run_block(other, (), values)
