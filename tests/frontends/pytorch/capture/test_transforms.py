@@ -105,3 +105,17 @@ def test_vmap_by_the_other_routes():
     assert_matches(torchlower.compile(torch.export.export(Rows(), (x,)), engine=ENGINE)(x), Rows()(x))
     assert_matches(torch.compile(PROGRAMS["grad"], backend="torchlower", fullgraph=True)(x), PROGRAMS["grad"](x))
     assert "torch.aten." in str(torchlower.fx.export_and_import(PROGRAMS["hessian"], x))
+
+
+def test_backward_leaves_the_gradients_of_the_model_alone():
+    layer = nn.Linear(3, 1)
+
+    def saliency(x):
+        x = x.clone().requires_grad_()
+        layer(x).sum().backward()
+        return x.grad
+
+    with pytest.warns(UserWarning, match="neither reads nor writes"):
+        compiled = torchlower.compile(saliency, torch.zeros(3), engine=ENGINE)
+    assert layer.weight.grad is None
+    assert_matches(compiled(torch.ones(3)), layer.weight[0])

@@ -128,3 +128,11 @@ def test_every_pass_of_nested_loops_draws_afresh(engine):
     draws = torch.cat([compiled(xs), compiled(xs)]).flatten(0, 1)
     assert (draws.mean(1) - 0.5).abs().max() < 0.03
     assert (torch.corrcoef(draws) - torch.eye(12)).abs().max() < 0.1
+
+
+def test_associative_scan_as_one_operator():
+    def running_maximum(x):
+        return torch.ops.higher_order.associative_scan(lambda a, b: [torch.maximum(a, b)], [x], ())[0]
+
+    x = torch.randn(6, 2)
+    torch.testing.assert_close(torchlower.compile(running_maximum, x, engine="interpreter")(x), x.cummax(0).values)

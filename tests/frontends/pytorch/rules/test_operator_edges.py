@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import torchlower
 from tests.special_values import differences, special_cases
 from torchlower.diagnostics.conformance.backends import Backend
 from torchlower.diagnostics.conformance.comparison import difference
@@ -86,3 +87,28 @@ def test_mixed_types(name):
     ours = Backend("interpreter", portable=True).load(capture(program, (OPERANDS,)))(OPERANDS)
     found = {key: difference([a], [b], 1e-3) for key, a, b in zip(keys, ours, program(OPERANDS), strict=True)}
     assert {key: reason for key, reason in found.items() if reason} == {}
+
+
+@pytest.mark.parametrize("size, stride", [((4, 4), 2), ((5, 9), 3)])
+def test_convolution_with_input_left_over_runs_from_linalg(size, stride):
+    model, x = torch.nn.Conv2d(2, 3, 3, stride), torch.randn(1, 2, *size)
+    torch.testing.assert_close(torchlower.lower(model, x, target="linalg").compile()(x), model(x))
+
+
+def test_constant_is_padded_by_a_dynamic_amount():
+    def shifted(x):
+        return torch.nn.functional.pad(torch.tensor([1.0, 2.0]), (x.shape[0], 5 - x.shape[0]))
+
+    shapes = ({0: torch.export.Dim("n", max=4)},)
+    compiled = torchlower.compile(shifted, torch.ones(2), dynamic_shapes=shapes, engine="interpreter")
+    assert compiled(torch.ones(4)).tolist() == [0, 0, 0, 0, 1, 2, 0]
+
+
+def test_kept_operator_stays_whole_where_sizes_depend_on_data():
+    def program(x):
+        return torch.nn.functional.gelu(x), torch.nn.functional.gelu(x[x > 0]), x[x < 0].softmax(0)
+
+    x = torch.randn(9)
+    module = torchlower.lower(program, x, keep=["aten.gelu"])
+    assert str(module).count('composite "aten.gelu"') == 2
+    torch.testing.assert_close(module.compile()(x), program(x))

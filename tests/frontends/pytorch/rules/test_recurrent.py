@@ -29,7 +29,7 @@ def test_a_layer_takes_an_initial_state_and_no_batch():
     check_against_eager(nn.LSTM(3, 4), (torch.randn(5, 3), (torch.randn(1, 4), torch.randn(1, 4))))
 
 
-def test_a_program_that_differentiates_a_layer_itself_is_refused():
+def test_a_program_may_differentiate_a_layer_itself():
     def gradient(x, hidden, *weights):
         with torch.enable_grad():
             x = x.clone().requires_grad_()
@@ -37,8 +37,7 @@ def test_a_program_that_differentiates_a_layer_itself_is_refused():
             return torch.autograd.grad(output.sum(), x)[0].detach()
 
     args = [torch.randn(shape) for shape in [(3, 2, 3), (1, 2, 4), (12, 3), (12, 4)]]
-    with pytest.raises(torchlower.LoweringError, match="recurrent layer's gradient"):
-        torchlower.lower(gradient, tuple(args))
+    assert_matches(torchlower.compile(gradient, args, engine="interpreter")(*args), gradient(*args))
 
 
 def test_the_module_does_not_grow_with_the_length():

@@ -222,14 +222,14 @@ def call_keeping_assignments(
     data, inputs = _DataAssignments(), tensors_in(dict(arguments))
     shapes = [x.shape for x in inputs]
     call = _Call(run, model, arguments, data)
+    assigned = [change for change in call.changes if tensors_in(change.new)]
     try:
-        assigned = [change for change in call.changes if tensors_in(change.new)]
         is_plain = len(assigned) == len(call.changes) and all(map(_pairs, assigned))
         if assigned and not is_plain and findings.lasting is None:
             findings.lasting = _check_second_call(call, lambda: _Call(run, model, arguments, data), inputs)
             raise Retrace
     finally:
-        _undo(call.changes)
+        _undo(call.changes if assigned else (change for change in call.changes if not change.is_behind_variable))
     _warn_of_numbers(call.changes)
     for x, shape in zip(inputs, shapes, strict=True):
         if str(x.shape) != str(shape):

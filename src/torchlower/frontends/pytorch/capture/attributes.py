@@ -50,6 +50,11 @@ class Entry:
         """Whether it is a module's parameter or buffer."""
         return self.place.steps[-2:-1] in ((("attribute", "_parameters"),), (("attribute", "_buffers"),))
 
+    @property
+    def is_behind_variable(self) -> bool:
+        """Whether it is reached through a function's variables, where other threads may be at work too."""
+        return any(step in (("attribute", "__globals__"), _CELL) for step in self.place.steps)
+
 
 @dataclass(frozen=True)
 class Change(Entry):

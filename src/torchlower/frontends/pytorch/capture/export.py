@@ -85,7 +85,8 @@ def _wrap(model: Callable[..., Any], found: list[trees.Tree] | None, findings: F
                 return getattr(self, MODEL_ATTRIBUTE)(*args, **kwargs)
 
         names = _positional_names(model, len(args))
-        with recording_below_autograd() if findings.below_autograd else contextlib.nullcontext():
+        inputs = pytree.tree_leaves((args, kwargs))
+        with recording_below_autograd(model, inputs) if findings.below_autograd else contextlib.nullcontext():
             tree, leaves = call_keeping_assignments(
                 run, model, {**dict(zip(names, args, strict=False)), **kwargs}, findings
             )

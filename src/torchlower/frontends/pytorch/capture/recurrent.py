@@ -1,7 +1,7 @@
 """Records a recurrent layer without running it.
 
 Export keeps such a layer as one node, but finds its results' shapes by running every time step, which is slow and
-fixes the sequence's length.
+fixes the sequence's length. A program that takes gradients is traced again without this.
 """
 
 from collections.abc import Sequence
@@ -17,25 +17,13 @@ _LAYERS = {
 }
 
 
-class _Results(torch.autograd.Function):
-    """Tensors of the layer's result types, which must not pass for constants if the program differentiates them."""
-
-    @staticmethod
-    def forward(_: Any, shapes: Any, *tensors: torch.Tensor) -> Any:
-        return tuple(tensors[0].new_empty(shape) for shape in shapes)
-
-    @staticmethod
-    def backward(_: Any, *grads: torch.Tensor) -> Any:
-        raise RuntimeError("export cannot trace a recurrent layer's gradient; use train_step or torch.compile")
-
-
 def _record(layer: Any, args: Sequence[Any]) -> tuple[torch.Tensor, ...]:
     x, initial, *_, bidirectional, batch_first = args
     tracer, state = proxy_tensor.get_proxy_mode().tracer, pytree.tree_leaves(initial)
     with proxy_tensor.disable_proxy_modes_tracing():
         length, batch = (x.shape[1], x.shape[0]) if batch_first else x.shape[:2]
         shapes = [(length, batch, state[0].shape[2] * (1 + bidirectional)), *(part.shape for part in state)]
-        output, *final = _Results.apply(shapes, *pytree.tree_leaves(args[:3]))
+        output, *final = (x.new_empty(shape) for shape in shapes)
         results = (output.transpose(0, 1) if batch_first else output, *final)
     operands = pytree.tree_map_only(torch.Tensor, tracer.unwrap_proxy, tuple(args))
     proxy = tracer.create_proxy("call_function", layer, operands, {})

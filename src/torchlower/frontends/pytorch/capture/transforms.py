@@ -4,6 +4,7 @@ Export records operators before autograd and the transforms have had their turn.
 record what comes out of both: plain operators on plain tensors, those of the backward pass included.
 """
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,6 +15,7 @@ from torch import fx
 from torch.fx.experimental import proxy_tensor
 from torch.overrides import TorchFunctionMode
 
+from torchlower.frontends.pytorch.capture.attributes import Snapshot
 from torchlower.frontends.pytorch.capture.retracing import Findings, Retrace
 
 _DIFFERENTIATES = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
@@ -45,10 +47,27 @@ class NoticeTransforms(TorchFunctionMode):
 
 
 @contextmanager
-def recording_below_autograd() -> Iterator[None]:
+def _keeping_grads(model: Any, inputs: Sequence[Any]) -> Iterator[None]:
+    """`backward` accumulates into `.grad`, which is no part of the lowered program."""
+    held = [*(entry.value for entry in Snapshot({"": model}).entries()), *inputs]
+    saved = [(x, x.grad) for x in {id(x): x for x in held}.values() if isinstance(x, torch.Tensor) and x.is_leaf]
+    try:
+        for x, _ in saved:
+            x.grad = None
+        yield
+        if any(x.grad is not None for x, _ in saved):
+            warnings.warn("the lowered program neither reads nor writes `.grad`; use train_step to train", stacklevel=2)
+    finally:
+        for x, grad in saved:
+            x.grad = grad
+
+
+@contextmanager
+def recording_below_autograd(model: Any, inputs: Sequence[Any]) -> Iterator[None]:
     """Within export's trace."""
     tracer = proxy_tensor.get_proxy_mode().tracer
     with ExitStack() as stack:
+        stack.enter_context(_keeping_grads(model, inputs))
         stack.enter_context(mock.patch.object(proxy_tensor._CURRENT_MAKE_FX_TRACER, "pre_dispatch", False))  # subgraphs
         stack.enter_context(proxy_tensor._temp_remove_pre_dispatch_torch_function_mode())
         stack.enter_context(proxy_tensor.disable_proxy_modes_tracing())
