@@ -88,7 +88,7 @@ def test_lower_with_flags_and_run_on_files():
     np.save("objects.npy", np.array([print]))
     for inputs, message in [
         (["wide.npy", "5x1"], "changes values"),
-        (["objects.npy", "5x1"], "not a whole .npy file of numbers"),
+        (["objects.npy", "5x1"], "not a whole .npy or .npz file of numbers"),
         (["10x4", "10x1"], "rows is 10"),
         (["x.npy"], "got 1 inputs"),
         (["x.npy", "offset=5x1"], "no input named 'offset'"),

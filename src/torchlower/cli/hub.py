@@ -1,8 +1,10 @@
 """Models of the Transformers library, by their name on the Hugging Face Hub or from a folder."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import click
 import torch
@@ -21,7 +23,9 @@ def find(name: str, meta: bool) -> Case:
     if not sys.stderr.isatty():
         transformers.utils.logging.disable_progress_bar()
     try:
-        model = _load(transformers, name, meta).eval()
+        # Otherwise Transformers asks the hub to convert a pickled checkpoint, which opens a pull request there.
+        with mock.patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="1"):
+            model = _load(transformers, name, meta).eval()
     except (OSError, ValueError, ImportError) as error:
         raise click.ClickException(f"cannot load '{name}' as a Hugging Face model: {error}") from error
     for config in (model.config, model.config.get_text_config()):

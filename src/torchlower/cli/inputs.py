@@ -3,6 +3,8 @@
 import dataclasses
 import inspect
 import re
+import zipfile
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,13 +17,14 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torchlower.cli.models import Case
 from torchlower.errors import LoadError
 from torchlower.ir import DType
-from torchlower.serialization.weights import open_safetensors
+from torchlower.serialization.files import TensorFile
 from torchlower.tensors import TORCH_DTYPES, to_tensor
 
 _SHAPE = re.compile(r"(?P<shape>\d+(?:[x,]\d+)*|scalar)(?::(?P<dtype>[\w.]+))?")
 _DYNAMIC = re.compile(
     r"(?:(?P<input>.+):)?(?P<axis>-?\d+)(?:=(?P<name>[A-Za-z_]\w*)(?::(?P<min>\d*)\.\.(?P<max>\d*))?)?"
 )
+_UNNAMED = re.compile(r"arr_\d+")  # what `numpy.savez` calls an array that has no keyword
 _DTYPES = {name: theirs for ours, theirs in TORCH_DTYPES.items() for name in (str(ours), ours.value, str(theirs))}
 
 
@@ -36,7 +39,7 @@ def read_inputs(specs: Iterable[str]) -> tuple[list[torch.Tensor], dict[str, tor
         for key, tensor in ({name: tensors.get(name, next(iter(tensors.values())))} if name else tensors).items():
             if key in named:
                 raise click.UsageError(f"the input '{key}' is given twice")
-            if key:
+            if key and (name or not _UNNAMED.fullmatch(key)):
                 named[key] = tensor
             else:
                 positional.append(tensor)
@@ -50,15 +53,20 @@ def _read(source: str, generator: torch.Generator) -> dict[str, torch.Tensor]:
     if not path.is_file():
         raise click.UsageError(f"'{source}' is neither a file nor a shape such as 1x3x224x224 or 2x16:int64")
     if path.suffix.lower() == ".safetensors":
-        file = open_safetensors(path)
-        return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118  (it is not a mapping)
+        file = TensorFile(path)
+        return {name: file.read(name).clone() for name in file.names}
     try:
         with path.open("rb") as stream:
-            array = np.lib.format.read_array(stream, allow_pickle=False)
-        dtype = DType(array.dtype.name)
-    except (ValueError, EOFError) as error:
-        raise LoadError(f"{path} is not a whole .npy file of numbers, nor named .safetensors ({error})") from error
-    return {"": to_tensor(array.astype(dtype.numpy, order="C"))}
+            if not stream.peek().startswith((np.lib.format.MAGIC_PREFIX, b"PK")):
+                raise ValueError("it does not start as one does")
+            loaded = np.load(stream, allow_pickle=False)
+            if not isinstance(loaded, np.ndarray) and not all(n.endswith(".npy") for n in loaded.zip.namelist()):
+                raise ValueError("it is another kind of zip archive, as a .pt file is")
+            arrays = {"": loaded} if isinstance(loaded, np.ndarray) else {name: loaded[name] for name in loaded.files}
+        return {name: to_tensor(x.astype(DType(x.dtype.name).numpy, order="C")) for name, x in arrays.items()}
+    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        kinds = "a whole .npy or .npz file of numbers, nor named .safetensors"
+        raise LoadError(f"{path} is not {kinds} ({error})") from error
 
 
 def _made_up(described: re.Match[str], generator: torch.Generator) -> torch.Tensor:

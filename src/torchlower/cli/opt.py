@@ -1,18 +1,23 @@
 """`torchlower-opt`, which is spelt like `torch-mlir-opt`."""
 
 import argparse
-import codecs
+import contextlib
+import io
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from torchlower.driver.module import Module
 from torchlower.driver.torch_mlir_pipelines import Pass, parse_pipeline, read_module, run_passes
 from torchlower.errors import LoweringError, MissingExtraError
-from torchlower.serialization.saving import replacing
+from torchlower.serialization.envelope import encoding_of
+from torchlower.serialization.files import replacing
 
 _STANDARD_STREAM = "-"
+_PEEK, _BYTECODE = 1 << 16, b"ML\xefR"
+_MLIR_START = re.compile(r'module\b|[#!%][\w.$-]+\s*[=:,]|\{-#|[a-z_]\w*\.\w+\s|"\w+\.[\w.]+"\s*\(')
 _DESCRIPTION = """Lowers a Torch-dialect file, as text or bytecode, that torchlower or torch-mlir wrote.
 Every option takes one dash or two."""
 _EPILOGUE = """passes, which go in -pass-pipeline or are given as flags, as in -NAME or -NAME='option=value':
@@ -64,28 +69,42 @@ def _parse(words: Sequence[str]) -> tuple[Any, list[Pass]]:
     return arguments, passes or parse_pipeline(arguments.pass_pipeline or "")
 
 
-def _write(module: Module, arguments: Any, file: Any) -> None:
+def _printed(module: Module, arguments: Any) -> memoryview:
+    """Into memory, since MLIR ends the process when a write fails."""
+    file = io.BytesIO()
     if arguments.emit_bytecode:
         module.operation.write_bytecode(file)
-        return
-    limit, generic = arguments.mlir_elide_elementsattrs_if_larger, arguments.mlir_print_op_generic
-    module.operation.print(
-        limit, enable_debug_info=arguments.mlir_print_debuginfo, file=file, binary=True, print_generic_op_form=generic
-    )
+    else:
+        limit, generic = arguments.mlir_elide_elementsattrs_if_larger, arguments.mlir_print_op_generic
+        located = arguments.mlir_print_debuginfo
+        module.operation.print(limit, enable_debug_info=located, file=file, binary=True, print_generic_op_form=generic)
+    return file.getbuffer()
+
+
+def _read(file: BinaryIO, name: str) -> str | bytes:
+    head = file.read(_PEEK)
+    if head.startswith(_BYTECODE):
+        return head + file.read()
+    encoding = encoding_of(head)
+    start = re.sub(r"//[^\r\n]*", "", head.decode(encoding, errors="replace")).lstrip()
+    if start and not _MLIR_START.match(start):
+        raise LoweringError(f"{name} is not MLIR, as text or bytecode: it starts with {start[:20]!r}", "read")
+    return (head + file.read()).decode(encoding, errors="replace")
 
 
 def _run(words: Sequence[str]) -> None:
     arguments, passes = _parse(words)
     from_pipe = arguments.file == _STANDARD_STREAM
-    source = sys.stdin.buffer.read() if from_pipe else Path(arguments.file).read_bytes()
-    module = read_module(source.removeprefix(codecs.BOM_UTF8), "<stdin>" if from_pipe else arguments.file)
+    name = "<stdin>" if from_pipe else arguments.file
+    with contextlib.nullcontext(sys.stdin.buffer) if from_pipe else open(name, "rb") as file:
+        module = read_module(_read(file, name), name)
     run_passes(module, passes, arguments.mlir_print_ir_after_all)
     if arguments.output == _STANDARD_STREAM:
-        _write(module, arguments, sys.stdout.buffer)
+        sys.stdout.buffer.write(_printed(module, arguments))
         sys.stdout.buffer.flush()
     else:
-        with replacing(Path(arguments.output)) as draft, draft.open("wb") as file:
-            _write(module, arguments, file)
+        with replacing(Path(arguments.output)) as draft:
+            draft.write_bytes(_printed(module, arguments))
 
 
 def main(words: Sequence[str] | None = None) -> int:

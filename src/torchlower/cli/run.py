@@ -1,5 +1,6 @@
 """`torchlower run`."""
 
+import io
 import statistics
 import time
 from collections.abc import Mapping, Sequence
@@ -16,7 +17,7 @@ from torchlower.cli.inputs import read_inputs
 from torchlower.driver.module import load
 from torchlower.errors import ArgumentError
 from torchlower.ir import TensorType
-from torchlower.serialization.saving import replacing
+from torchlower.serialization.files import replacing
 from torchlower.signature import Signature, Slot
 from torchlower.tensors import TORCH_DTYPES, ir_dtype
 
@@ -54,8 +55,8 @@ def run(
 ) -> None:
     """Run a saved module, and time it.
 
-    An INPUT is [NAME=]FILE.npy, a .safetensors file whose keys are the inputs' names, or [NAME=]SHAPE[:TYPE] for
-    made-up values. Those without a name fill the other inputs in order.
+    An INPUT is [NAME=]FILE.npy, a .npz or .safetensors file whose keys are the inputs' names, or
+    [NAME=]SHAPE[:TYPE] for made-up values. Those without a name fill the other inputs in order.
 
     \b
       torchlower run model.mlir x.npy -o y.npy
@@ -135,7 +136,9 @@ def _write(path: Path, outputs: Mapping[str, torch.Tensor]) -> None:
         if path.suffix.lower() == ".npy":
             (tensor,) = outputs.values()
             is_native = not tensor.is_floating_point() or (tensor.dtype != torch.bfloat16 and tensor.itemsize > 1)
-            np.save(file, (tensor if is_native else tensor.float()).numpy())
+            stream = io.BytesIO()  # NumPy's own write to a file can lose the error of a full disk
+            np.save(stream, (tensor if is_native else tensor.float()).numpy())
+            file.write(stream.getbuffer())
         else:
             stored = {n: torch.view_as_real(t) if t.dtype == torch.cdouble else t for n, t in outputs.items()}
             file.write(safetensors.torch.save(stored))

@@ -1,6 +1,7 @@
 """A model and its optimizer on disk, in a form that does not depend on how they were sharded."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from torchlower.options import Split
 from torchlower.runtime import processes
 from torchlower.runtime.interrupts import Uninterrupted
 from torchlower.serialization import shards
-from torchlower.serialization.weights import listing
+from torchlower.serialization.folders import find_names, listing, refuse_widening
 from torchlower.sharding import Sharding, mesh_axes, parameter_splits
 from torchlower.tensors import home_device
 
@@ -25,7 +26,7 @@ def save_checkpoint(
 ) -> None:
     """Writes a folder. Every process of a sharded run calls it, and writes its own parts.
 
-    The checkpoint that the folder resident stays whole until the new one is.
+    The checkpoint that the folder held stays whole until the new one is.
     """
     tensors, aliases, names = dict[str, torch.Tensor](), dict[str, str](), dict[int, str]()
     for name, tensor in _model_tensors(model).items():
@@ -88,9 +89,11 @@ def load_checkpoint(
     resident: dict[int, tuple[torch.Tensor, list[str]]] = {}
     for name, tensor in _model_tensors(model).items():
         resident.setdefault(id(tensor), (tensor, []))[1].append(name)
-    keys = {key: reader.key_of(names) for key, (_, names) in resident.items()}
+    keys = dict(zip(resident, reader.keys_of([names for _, names in resident.values()]), strict=True))
     if absent := [resident[key][1][0] for key, found in keys.items() if found is None]:
         raise LoadError(f"the checkpoint {path} lacks {listing(absent)}; it has {listing(reader.stored.shapes, 3)}")
+    for key, (tensor, _) in resident.items() if reader.stored.foreign else ():
+        _refuse_quantized(str(keys[key]), tensor, reader.stored, map(str, keys.values()))
     values = [(tensor, reader.like(str(keys[key]), tensor)) for key, (tensor, _) in resident.items()]
     derived = derived_buffers(model)
     for name, buffer in model.named_buffers():
@@ -114,6 +117,13 @@ def load_checkpoint(
             optimizer.load_state_dict(state)
 
 
+def _refuse_quantized(key: str, tensor: torch.Tensor, stored: shards.Stored, used: Iterable[str]) -> None:
+    refuse_widening(key, tensor.dtype, stored.foreign, used)
+    found = stored.foreign[key].blank().dtype
+    if isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point() and not found.is_floating_point:
+        raise LoadError(f"'{key}' must be {tensor.dtype}, but the checkpoint has {found}; dequantize it first")
+
+
 class _Reader:
     def __init__(self, stored: shards.Stored, model: torch.nn.Module, sharding: Sharding | None) -> None:
         self.stored = stored
@@ -122,9 +132,12 @@ class _Reader:
         )
         self._mesh = sharding and processes.mesh_for(mesh_axes(sharding), model.parameters())
 
-    def key_of(self, names: list[str]) -> str | None:
-        keys = (self.stored.description.get("aliases", {}).get(name, name) for name in names)
-        return next((key for key in keys if key in self.stored.shapes), None)
+    def keys_of(self, wanted: list[list[str]]) -> list[str | None]:
+        aliases = self.stored.description.get("aliases", {})
+        wanted = [[aliases.get(name, name) for name in names] for names in wanted]
+        required = range(len(wanted)) if self.stored.foreign else ()
+        found = find_names(wanted, required, self.stored.foreign or self.stored.shapes)
+        return [keys[0] if keys else None for keys in found]
 
     def _placement(self, tensor: torch.Tensor) -> tuple[Any, Split]:
         if not self._mesh and isinstance(tensor, ShardedTensor):

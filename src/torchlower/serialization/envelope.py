@@ -25,13 +25,17 @@ def wrap(text: Iterable[str], description: Any) -> Iterator[str]:
     yield f"\n{_DESCRIPTION}{json.dumps(description, separators=(',', ':'))}\n{_CLOSING}\n"
 
 
+def encoding_of(head: bytes) -> str:
+    return "utf-16" if head.startswith(_WIDE_MARKS) else "utf-8-sig"
+
+
 def unwrap(path: Path) -> tuple[str, Any]:
     """The MLIR text and the description."""
-    data = path.read_bytes()
-    encoding = "utf-16" if data.startswith(_WIDE_MARKS) else "utf-8-sig"
-    _check_format(path, data, data[:_PEEK].decode(encoding, errors="replace"))
-    content = data.decode(encoding, errors="replace")  # what we write is ASCII; only an added comment is not
-    del data
+    with path.open("rb") as file:
+        head = file.read(_PEEK)
+        encoding = encoding_of(head)
+        _check_format(path, head, head.decode(encoding, errors="replace"))
+        content = (head + file.read()).decode(encoding, errors="replace")  # only an added comment is not ASCII
     if "\r" in content:
         content = re.sub(r"\r*\n|\r", "\n", content)
     end = content.rfind(_DESCRIPTION)

@@ -1,6 +1,8 @@
 """Reads a saved module."""
 
 import base64
+import functools
+import json
 import os
 import zlib
 from collections.abc import Callable, Mapping
@@ -13,10 +15,11 @@ import torch
 from torchlower.errors import LoadError
 from torchlower.options import CompileOptions
 from torchlower.serialization import envelope
+from torchlower.serialization.files import CHECKSUMS, TensorFile, tensor_bytes
 from torchlower.serialization.record import Entry, ModuleRecord
-from torchlower.serialization.saving import SAVED_OPTIONS, STAMP, weights_path
+from torchlower.serialization.saving import SAVED_OPTIONS, STAMP, waiting_path, weights_path
 from torchlower.serialization.schema import decode_signature, decode_type
-from torchlower.serialization.weights import Checkpoint, Tensors, conformed, open_safetensors, with_checkpoint
+from torchlower.serialization.weights import Checkpoint, Tensors, conformed, with_checkpoint
 from torchlower.signature import Signature, Slot
 from torchlower.targets.target import TARGETS
 from torchlower.targets.text import Text
@@ -38,7 +41,7 @@ def read_record(path: str | os.PathLike[str], weights: Checkpoint | None) -> Mod
         signatures = {name: decode_signature(function["signature"]) for name, function in functions.items()}
         entries = {name: _entry(function) for name, function in functions.items()}
         keys = {name: function["tensors"] for name, function in functions.items()}
-        tensors = _tensors(signatures, keys, _saved_values(path, description["values"], weights is not None))
+        tensors = _tensors(signatures, keys, _saved_values(path, description["values"], keys, weights is not None))
     except LoadError:
         raise
     except (*_MALFORMED, safetensors.SafetensorError) as error:
@@ -53,28 +56,50 @@ def _entry(function: Any) -> Entry:
     return Entry(arguments, results, function["checks"], function["failures"])
 
 
-def _saved_values(path: Path, values: Any, has_checkpoint: bool) -> Callable[[str, Slot], torch.Tensor | None]:
+def _saved_values(
+    path: Path, values: Any, keys: Any, has_checkpoint: bool
+) -> Callable[[str, Slot], torch.Tensor | None]:
     if "file" not in values:
         held = safetensors.torch.load(zlib.decompress(base64.b64decode(values["embedded"]))) if values else {}
         return lambda key, _: held.get(key)
-    places = [place for place in (weights_path(path), path.with_name(values["file"])) if place.is_file()]
-    for place in places:
-        file = open_safetensors(place)
-        if (file.metadata() or {}).get(STAMP) == values["checksum"]:
-            break
-    else:
+    try:
+        file = _weights_file(path, values["file"], values["checksum"])
+    except LoadError:
         if has_checkpoint:
             return lambda *_: None
-        if places:
-            raise LoadError(f"{places[0]} was not saved with {path}; to use it all the same, give it as `weights=`")
-        raise LoadError(f"the weights of {path} are in {weights_path(path)}, which is missing")
-    keys = set(file.keys())
+        raise
+    names = set(file.names)
+    in_order = [key for key in dict.fromkeys(key for held in keys.values() for key in held.values()) if key in names]
+    check = functools.cache(lambda: _check_stamp(file, in_order))
 
     def value(key: str, slot: Slot) -> torch.Tensor | None:
-        replaced = has_checkpoint and slot.kind == "weight" and slot.checkpoint_names
-        return file.get_tensor(key) if key in keys and not replaced else None
+        if has_checkpoint and slot.kind == "weight" and slot.checkpoint_names:
+            return None
+        check()
+        return file.read(key) if key in names else None
 
     return value
+
+
+def _weights_file(path: Path, name: str, stamp: str) -> TensorFile:
+    usual = [weights_path(path), path.with_name(name)]
+    places = [place for place in (*(waiting_path(each, stamp) for each in usual), *usual) if place.is_file()]
+    for place in places:
+        if (file := TensorFile(place)).metadata.get(STAMP) == stamp:
+            return file
+    if places:
+        raise LoadError(f"{places[0]} was not saved with {path}; to use it all the same, give it as `weights=`")
+    raise LoadError(f"the weights of {path} are in {weights_path(path)}, which is missing")
+
+
+def _check_stamp(file: TensorFile, in_order: list[str]) -> None:
+    """The stamp covers the list of each tensor's checksum, or in a file without that list, the tensors themselves."""
+    listed = file.metadata.get(CHECKSUMS)
+    stamp = zlib.crc32((listed or "").encode())
+    for key in () if listed else in_order:
+        stamp = zlib.crc32(tensor_bytes(file.read(key)), zlib.crc32(key.encode(), stamp))
+    if f"{stamp:08x}" != file.metadata[STAMP] or (listed and json.loads(listed).keys() != set(file.names)):
+        raise LoadError(f"{file.path} is damaged: its tensors are not as they were saved")
 
 
 def _tensors(

@@ -1,9 +1,8 @@
 """`Module.save`."""
 
 import base64
-import contextlib
+import glob
 import os
-import secrets
 import shutil
 import zlib
 from collections.abc import Hashable, Iterator, Mapping
@@ -15,9 +14,10 @@ import torch
 
 from torchlower.errors import LoadError
 from torchlower.serialization import envelope
+from torchlower.serialization.files import CHECKSUMS, TensorFile, checksums, locked, replacing, write_safetensors
 from torchlower.serialization.record import ModuleRecord
 from torchlower.serialization.schema import encode_signature, encode_type
-from torchlower.serialization.weights import Tensors, open_safetensors
+from torchlower.serialization.weights import Tensors
 from torchlower.tensors import lacks_values
 
 SAVED_OPTIONS = ("assertions", "narrow_f64")
@@ -28,22 +28,41 @@ def weights_path(path: Path) -> Path:
     return path.with_name(f"{path.name.removesuffix('.mlir')}.safetensors")
 
 
+def waiting_path(weights: Path, stamp: str) -> Path:
+    """Where new weights lie while the older text may still need the older ones."""
+    return weights.resolve().with_name(f"{weights.resolve().name}.{stamp}.new")
+
+
 def save(record: ModuleRecord, path: str | os.PathLike[str]) -> None:
-    """Neither file replaces an older one until both are whole."""
+    """At every moment the text at `path`, the older or the new, has its own weights beside it."""
     path = Path(path)
     if not has_external_values(record):
         with replacing(path) as draft:
             _write(draft, self_contained(record))
         return
     keys, stored = _stored(record.tensors)
-    beside, stamp = weights_path(path), _checksum(stored)
+    beside, each_checksum = weights_path(path), checksums(stored)
+    stamp = f"{zlib.crc32(each_checksum.encode()):08x}"
     if beside.exists() and not _is_ours(beside):
         raise FileExistsError(f"the weights would replace {beside}, which `save` did not write; choose another name")
-    with replacing(path) as draft, replacing(beside) as weights_draft:
-        _write(draft, _chunks(record, keys, {"file": beside.name, "checksum": stamp}))
-        mode = weights_draft.stat().st_mode
-        safetensors.torch.save_file(stored, weights_draft, {"format": "pt", STAMP: stamp})
-        weights_draft.chmod(mode)  # the library makes a file that only its owner can read
+    waiting = waiting_path(beside, stamp)
+    with locked(waiting.parent):
+        was_waiting, text = waiting.exists(), None
+        try:
+            with replacing(path) as draft:
+                text = draft.stat()
+                _write(draft, _chunks(record, keys, {"file": beside.name, "checksum": stamp}))
+                with replacing(waiting) as weights_draft:
+                    if beside.exists():
+                        shutil.copymode(beside, weights_draft)
+                    write_safetensors(weights_draft, stored, {STAMP: stamp, CHECKSUMS: each_checksum})
+        except BaseException:
+            if not was_waiting and not (text and path.exists() and os.path.samestat(text, path.stat())):
+                waiting.unlink(missing_ok=True)
+            raise
+        waiting.replace(beside.resolve())
+        for stale in waiting.parent.glob(f"{glob.escape(beside.resolve().name)}.{'[0-9a-f]' * 8}.new"):
+            stale.unlink(missing_ok=True)
 
 
 def self_contained(record: ModuleRecord) -> Iterator[str]:
@@ -97,17 +116,9 @@ def _stored(tensors: Tensors) -> tuple[dict[str, dict[str, str]], dict[str, torc
     return {f: {name: key_of[_identity(t)] for name, t in held.items()} for f, held in tensors.items()}, stored
 
 
-def _checksum(stored: Mapping[str, torch.Tensor]) -> str:
-    checksum = 0
-    for key, tensor in stored.items():
-        data = tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
-        checksum = zlib.crc32(data, zlib.crc32(key.encode(), checksum))
-    return f"{checksum:08x}"
-
-
 def _is_ours(path: Path) -> bool:
     try:
-        return STAMP in (open_safetensors(path).metadata() or {})
+        return STAMP in TensorFile(path).metadata
     except LoadError:  # a truncated one still has its header
         with path.open("rb") as file:
             return STAMP.encode() in file.read(256)
@@ -116,28 +127,3 @@ def _is_ours(path: Path) -> bool:
 def _write(path: Path, chunks: Iterator[str]) -> None:
     with path.open("w", encoding="utf-8", newline="\n") as file:
         file.writelines(chunks)
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """An empty file that takes the place of `path` if the block ends well."""
-    if path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder; name a file in it")
-    if path.exists() and not path.is_file():  # a pipe or a device
-        yield path
-        return
-    final = path.resolve()
-    draft = final.with_name(f".torchlower-{secrets.token_hex(8)}.tmp")
-    try:
-        draft.touch(exist_ok=False)
-    except OSError as error:
-        raise type(error)(error.errno, error.strerror, str(path)) from None
-    try:
-        if final.exists():
-            shutil.copymode(final, draft)
-        yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file)
-        draft.replace(final)
-    finally:
-        draft.unlink(missing_ok=True)

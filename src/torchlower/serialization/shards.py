@@ -3,20 +3,26 @@
 import contextlib
 import json
 import math
-import os
 import re
 import secrets
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 
 from torchlower.engines.sharded_tensor import Box, ShardedTensor
 from torchlower.errors import LoadError
-from torchlower.serialization.saving import replacing
-from torchlower.serialization.weights import open_safetensors, shards
+from torchlower.serialization import folders
+from torchlower.serialization.files import (
+    CHECKSUMS,
+    TensorFile,
+    checksums,
+    locked,
+    read_json,
+    replacing,
+    write_safetensors,
+)
 
 MANIFEST, _KIND, _FORMAT = "checkpoint.json", "torchlower checkpoint", 1
 _STARTS = "torchlower.starts"  # in a file's metadata: where each of its tensors begins in the whole one
@@ -34,23 +40,13 @@ def write(folder: Path, tensors: Mapping[str, torch.Tensor], description: Mappin
         with _together(everyone):
             folder.mkdir(parents=True, exist_ok=True)
             if rank == 0:
-                _lock(folder, cleanup)
+                cleanup.enter_context(locked(folder))
             if (folder / MANIFEST).exists() and _KIND.encode() not in (folder / MANIFEST).read_bytes():
                 raise FileExistsError(f"{folder / MANIFEST} was not written by torchlower; choose another folder")
             _write_own(folder / files[rank], tensors, rank)
         with _together(everyone):
             if rank == 0:
                 _publish(folder, manifest)
-
-
-def _lock(folder: Path, cleanup: contextlib.ExitStack) -> None:
-    """Processes that are not joined may save at once, and each would clear away the other's piece."""
-    with contextlib.suppress(ImportError, OSError):  # not every system or file system has such locks
-        import fcntl
-
-        descriptor = os.open(folder, os.O_RDONLY)
-        cleanup.callback(os.close, descriptor)
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
 
 
 def _publish(folder: Path, manifest: Mapping[str, Any]) -> None:
@@ -82,15 +78,13 @@ def _write_own(path: Path, tensors: Mapping[str, torch.Tensor], rank: int) -> No
             if tensor.parts.mesh.is_first_holder(tensor.parts.split):
                 parts[name], starts[name] = tensor.parts.read().cpu(), [span.start for span in tensor.parts.box]
         elif rank == 0:
-            parts[name] = tensor.detach().cpu().resolve_conj().contiguous()
+            parts[name] = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     storages: set[int] = set()
     for name, part in parts.items():  # the library refuses tensors that share memory
         parts[name] = part.clone() if part.untyped_storage().data_ptr() in storages else part
         storages.add(part.untyped_storage().data_ptr())
     with replacing(path) as draft:
-        mode = draft.stat().st_mode
-        safetensors.torch.save_file(parts, draft, {"format": "pt", _STARTS: json.dumps(starts)})
-        draft.chmod(mode)
+        write_safetensors(draft, parts, {_STARTS: json.dumps(starts), CHECKSUMS: checksums(parts)})
 
 
 class Stored:
@@ -101,29 +95,33 @@ class Stored:
         self.description = _read_manifest(path / MANIFEST) if (path / MANIFEST).is_file() else {}
         if path.is_dir() and not self.description and any(_PIECE.fullmatch(each.name) for each in path.iterdir()):
             raise LoadError(f"{path} holds a checkpoint that was never finished")
-        files = [path / Path(name).name for name in self.description["files"]] if self.description else shards(path)
         self.shapes = {name: tuple(shape) for name, shape in self.description.get("shapes", {}).items()}
-        self._pieces: dict[str, list[tuple[Any, list[int]]]] = {}
-        for each in files:
-            if self.description and not each.is_file():
+        self.foreign = {} if self.description else folders.stored_in(path)
+        self._pieces: dict[str, list[tuple[TensorFile, str, list[int]]]] = {}
+        for name, stored in self.foreign.items():
+            self.shapes[name] = stored.place[0].shape(stored.place[1]) if stored.place else tuple(stored.blank().shape)
+            self._pieces[name] = [(*stored.place, [0] * len(self.shapes[name]))] if stored.place else []
+        for each in (path / Path(name).name for name in self.description.get("files", ())):
+            if not each.is_file():
                 raise LoadError(f"the checkpoint {path} lacks its file {each.name}")
-            file = open_safetensors(each)
-            starts = json.loads((file.metadata() or {}).get(_STARTS, "{}"))
-            for name in file.keys():  # noqa: SIM118  (it is not a mapping)
-                shape = self.shapes.setdefault(name, tuple(file.get_slice(name).get_shape()))
-                self._pieces.setdefault(name, []).append((file, starts.get(name, [0] * len(shape))))
+            file = TensorFile(each)
+            starts = json.loads(file.metadata.get(_STARTS, "{}"))
+            for name in file.names:
+                shape = self.shapes.setdefault(name, file.shape(name))
+                self._pieces.setdefault(name, []).append((file, name, starts.get(name, [0] * len(shape))))
 
     def read(self, name: str, box: Box | None = None) -> torch.Tensor:
         """Only the bytes of the box are read."""
         box = box or tuple(slice(0, size) for size in self.shapes[name])
+        if name in self.foreign and not self.foreign[name].place:
+            return self.foreign[name].read()[box].clone()
         result, filled = None, 0
-        for file, starts in self._pieces.get(name, ()):
-            piece = file.get_slice(name)
-            spans = zip(box, starts, piece.get_shape(), strict=True)
+        for file, key, starts in self._pieces.get(name, ()):
+            spans = zip(box, starts, file.shape(key), strict=True)
             shared = [range(max(want.start, at), min(want.stop, at + size)) for want, at, size in spans]
             if all(shared) or not math.prod(self.shapes[name]):
                 here = tuple(slice(r.start - at, r.stop - at) for r, at in zip(shared, starts, strict=True))
-                values = piece[here] if shared and all(shared) else file.get_tensor(name)
+                values = file.read(key, here if shared and all(shared) else None)
                 result = values.new_empty([span.stop - span.start for span in box]) if result is None else result
                 result[tuple(slice(r.start - b.start, r.stop - b.start) for r, b in zip(shared, box, strict=True))] = (
                     values
@@ -136,7 +134,7 @@ class Stored:
 
 def _read_manifest(path: Path) -> dict[str, Any]:
     try:
-        manifest = json.loads(path.read_bytes())
+        manifest = read_json(path)
         kind, version = manifest["kind"], int(manifest["format"])
         if kind == _KIND and version <= _FORMAT:
             manifest["files"] = list(map(str, manifest["files"]))

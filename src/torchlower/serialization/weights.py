@@ -1,73 +1,42 @@
 """Gives a module's weights their values from safetensors files."""
 
 import functools
-import json
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-import safetensors
+import numpy as np
 import torch
 
 from torchlower.errors import LoadError
+from torchlower.serialization.files import tensor_bytes
+from torchlower.serialization.folders import Stored, find_names, listing, refuse_widening, stored_in
 from torchlower.signature import Signature, Slot
 from torchlower.tensors import TORCH_DTYPES
 
 Checkpoint: TypeAlias = str | os.PathLike[str] | Mapping[str, torch.Tensor] | Sequence["Checkpoint"]
-Readers: TypeAlias = dict[str, Callable[[], torch.Tensor]]
 Tensors: TypeAlias = Mapping[str, Mapping[str, torch.Tensor]]  # by function, then by slot name
 
-_PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 
-
-def open_safetensors(path: Path) -> Any:
-    path.open("rb").close()  # the library's errors for a missing or unreadable file do not name it
-    try:
-        return safetensors.safe_open(path, framework="pt")
-    except (safetensors.SafetensorError, OSError) as error:
-        hint = "; pickles are never opened, so load it yourself and pass the state dict" * (path.suffix in _PICKLES)
-        raise LoadError(f"{path} is truncated or not a safetensors file ({error}){hint}") from error
-
-
-def shards(path: Path) -> list[Path]:
-    if path.is_dir():
-        indexes, files = sorted(path.glob("*.safetensors.index.json")), sorted(path.glob("*.safetensors"))
-        if len(indexes) == 1:
-            return shards(indexes[0])
-        if not files:
-            raise LoadError(f"the folder {path} holds no .safetensors file")
-        return [path / "model.safetensors"] if path / "model.safetensors" in files else files
-    if path.suffix.lower() != ".json":
-        return [path]
-    try:
-        files = [path.parent / name for name in sorted(set(json.loads(path.read_bytes())["weight_map"].values()))]
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise LoadError(f"{path} is not the index of a sharded checkpoint ({error!r})") from error
-    if absent := [shard.name for shard in files if not shard.is_file()]:
-        raise LoadError(f"{path} lists shards that are not beside it: {listing(absent)}")
-    return files
-
-
-def _readers(checkpoint: Checkpoint) -> Readers:
-    """How to read each tensor, so that only those in use are read. In a list, later items win."""
+def _parts(checkpoint: Checkpoint) -> list[tuple[str, dict[str, Stored]]]:
+    """What to call each item of a list, and its tensors."""
     if isinstance(checkpoint, Mapping):
-        return {name: functools.partial(torch.as_tensor, tensor) for name, tensor in checkpoint.items()}
-    if not isinstance(checkpoint, str | os.PathLike):
-        return {name: reader for part in checkpoint for name, reader in _readers(part).items()}
-    readers: Readers = {}
-    for shard in shards(Path(checkpoint)):
-        file = open_safetensors(shard)
-        for name in file.keys():  # noqa: SIM118  (it is not a mapping)
-            if name in readers:
-                raise LoadError(f"several files in {checkpoint} hold '{name}'; name the one that you mean")
-            readers[name] = functools.partial(file.get_tensor, name)
-    return readers
+        readers = {name: functools.partial(_as_tensor, name, value) for name, value in checkpoint.items()}
+        return [("the state dict", {name: Stored(read, read) for name, read in readers.items()})]
+    if isinstance(checkpoint, str | os.PathLike):
+        return [(str(checkpoint), stored_in(Path(checkpoint)))]
+    if not isinstance(checkpoint, list | tuple) or not checkpoint:
+        given = "an empty list" if isinstance(checkpoint, list | tuple) else f"a {type(checkpoint).__name__}"
+        raise LoadError(f"`weights` must be a path, a state dict or a list of these, but is {given}")
+    return [part for item in checkpoint for part in _parts(item)]
 
 
-def listing(names: Iterable[str], shown: int = 5) -> str:
-    names = list(dict.fromkeys(names))
-    return ", ".join(map(repr, names[:shown])) + (f" and {len(names) - shown} more" if len(names) > shown else "")
+def _as_tensor(name: str, value: object) -> torch.Tensor:
+    try:
+        return torch.as_tensor(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise LoadError(f"'{name}' must be a tensor, but the state dict has a {type(value).__name__}") from error
 
 
 def conformed(tensor: torch.Tensor, slot: Slot) -> torch.Tensor:
@@ -82,52 +51,58 @@ def conformed(tensor: torch.Tensor, slot: Slot) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=dtype).copy_(tensor.detach())
 
 
-def _renaming(wanted: Sequence[Sequence[str]], readers: Readers) -> tuple[str, str]:
-    """Our prefix and the checkpoint's, where a wrapper or a missing head gives every name another beginning."""
-    if not wanted or any(name in readers for names in wanted for name in names):
-        return "", ""
-    candidates = set()
-    for name in wanted[0]:
-        for cut in (0, *(at + 1 for at, letter in enumerate(name) if letter == ".")):
-            endings = (key for key in readers if f".{key}".endswith(f".{name[cut:]}"))
-            candidates |= {(name[:cut], key.removesuffix(name[cut:])) for key in endings}
-    fits = {
-        keys: prefixes
-        for prefixes in sorted(candidates, reverse=True)
-        if all(keys := tuple(_find(names, readers, *prefixes) for names in wanted))
-    }
-    return next(iter(fits.values())) if len(fits) == 1 else ("", "")
-
-
-def _find(names: Sequence[str], readers: Readers, ours: str, theirs: str) -> str | None:
-    renamed = [theirs + name.removeprefix(ours) for name in names if name.startswith(ours)]
-    return next((key for key in (*names, *renamed) if key in readers), None)
-
-
 def with_checkpoint(signatures: Mapping[str, Signature], tensors: Tensors, checkpoint: Checkpoint) -> Tensors:
     """Every weight that a state dict holds must be in the checkpoint, so that no two models are ever mixed."""
-    readers, slots = _readers(checkpoint), dict[int, list[Slot]]()
+    parts, slots = _parts(checkpoint), dict[int, list[Slot]]()
+    stored = {name: each for _, part in parts for name, each in part.items()}
     values = {id(tensor): tensor for held in tensors.values() for tensor in held.values()}
     for function, signature in signatures.items():
         for slot in signature.arguments:
             if slot.kind in ("weight", "state"):
                 slots.setdefault(id(tensors[function][slot.name]), []).append(slot)
-    names = {key: [name for s in same for name in (s.name, *s.checkpoint_names)] for key, same in slots.items()}
-    persistent = [key for key, same in slots.items() if any(s.kind == "weight" and s.checkpoint_names for s in same)]
-    prefixes = _renaming([names[key] for key in persistent], readers)
-    found = {key: _find(names[key], readers, *prefixes) for key in slots}
+    persistent = {key for key, same in slots.items() if any(s.kind == "weight" and s.checkpoint_names for s in same)}
+    wanted = [[name for s in same for name in (s.name, *s.checkpoint_names)] for same in slots.values()]
+    required = [at for at, key in enumerate(slots) if key in persistent]
+    found = dict(zip(slots, find_names(wanted, required, stored), strict=True))
+    used = {name for names in found.values() for name in names}
     if absent := [slots[key][0] for key in slots if not found[key] and (key in persistent or values[key].is_meta)]:
-        reason = f"the checkpoint lacks {listing(slot.name for slot in absent)}; it has {listing(readers, 3)}"
+        reason = f"the checkpoint lacks {listing(slot.name for slot in absent)}; it has {listing(stored, 3)}"
         if not any(slot.checkpoint_names for slot in absent):
             reason += ". No state dict holds such a tensor, so add its value: weights=[checkpoint, {name: tensor}]"
         raise LoadError(reason)
+    _refuse_ignoring(parts, used, [same[0] for same in slots.values()])
     claimed: dict[str, int] = {}
-    for key, name in found.items():
-        if name is not None:
-            if claimed.setdefault(name, key) != key:
-                raise LoadError(f"the functions have different tensors named '{name}', and a checkpoint holds one")
-            values[key] = conformed(readers[name](), slots[key][0])
+    for key, names in found.items():
+        if names:
+            if claimed.setdefault(names[0], key) != key:
+                raise LoadError(f"the functions have different tensors named '{names[0]}', and a checkpoint holds one")
+            last = next(part for _, part in reversed(parts) if not part.keys().isdisjoint(names))
+            names = [name for name in names if name in last]
+            refuse_widening(names[0], values[key].dtype, stored, used)
+            values[key] = _tied_value(names, stored, slots[key][0])
     return {function: {name: values[id(t)] for name, t in held.items()} for function, held in tensors.items()}
+
+
+def _refuse_ignoring(parts: Sequence[tuple[str, Mapping[str, Stored]]], used: set[str], slots: Sequence[Slot]) -> None:
+    is_inline = all(slot.kind != "weight" for slot in slots)
+    for origin, part in parts:
+        unused = [name for name in part if name not in used]
+        if is_inline and unused:
+            raise LoadError(
+                f"{listing(unused, 3)} of {origin} would be ignored: this module takes no weights, since any that it "
+                "has are constants in its text. Lower it with weights='external'"
+            )
+        if used.isdisjoint(part):
+            takes = listing((slot.name for slot in slots), 3)
+            raise LoadError(f"{origin} would be ignored: it has {listing(part, 3) or 'nothing'}, and none is {takes}")
+
+
+def _tied_value(names: Sequence[str], stored: Mapping[str, Stored], slot: Slot) -> torch.Tensor:
+    value = conformed(stored[names[0]].read(), slot)
+    for name in names[1:]:
+        if not np.array_equal(tensor_bytes(conformed(stored[name].read(), slot)), tensor_bytes(value)):
+            raise LoadError(f"the model ties '{names[0]}' to '{name}', but the checkpoint has two different values")
+    return value
 
 
 def require_values(tensors: Tensors) -> None:
