@@ -26,7 +26,7 @@ def _pytorch_step(model, loss_fn):
 
 
 def run(names):
-    peak, loss_fn = peak(), workloads.classification_loss
+    limit, loss_fn = peak(), workloads.classification_loss
     columns = ("Model", "Eager (ms)", "Inductor (ms)", "XLA (ms)", "XLA's share of the peak")
     print_heading("A training step with AdamW", *columns, "Against eager", "Against the better")
     rows = {}

@@ -15,6 +15,7 @@ from torchlower.frontends.pytorch.capture.program import Weights
 from torchlower.frontends.pytorch.capture.sharing import share_tensors
 from torchlower.options import Decompositions
 from torchlower.runtime.compiled import CompiledFunction
+from torchlower.runtime.likeness import Likeness
 from torchlower.sharding import Sharding
 
 
@@ -79,6 +80,10 @@ def compile(
         check_indices=check_indices,
     )
     if sharding is None:
-        return make_callable(capture(model, args, kwargs, dynamic_shapes), options)
-    program, constants = capture_to_run(model, args, kwargs, dynamic_shapes, sharding)
-    return make_callable(program, replace(options, constants=constants))
+        program = capture(model, args, kwargs, dynamic_shapes)
+    else:
+        program, constants = capture_to_run(model, args, kwargs, dynamic_shapes, sharding)
+        options = replace(options, constants=constants)
+    function = make_callable(program, options)
+    function.likeness = Likeness.of(model)
+    return function

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from torch.export import ExportedProgram
 
 from torchlower import api
 from torchlower.cli import models
@@ -101,6 +102,29 @@ def main() -> None:
 
 main.add_command(run)
 main.add_command(conform)
+
+
+@main.command(epilog=_MODEL_HELP)
+@click.option("--trace", type=click.Path(dir_okay=False, path_type=Path), help="Also write a Chrome trace here.")
+@click.option("--explain", is_flag=True, help="First list the kernels, with what was fused into each.")
+@_takes_model
+def profile(trace: Path | None, explain: bool, keep: Any, narrow_f64: bool, **source: Any) -> None:
+    """Time a model on the native engine, by kernel, module and source line."""
+    if keep or narrow_f64:
+        raise click.UsageError("--keep and --narrow-f64 shape a target's text, and the native engine reads none")
+    if trace and not trace.parent.is_dir():
+        raise click.UsageError(f"there is no folder {trace.parent}")
+    with working("Loading the model") as now:
+        case = _single(_case(**source))
+        now("Compiling")
+        compiled = api.compile(case.model, case.args, case.kwargs, dynamic_shapes=case.dynamic_shapes)
+        now("Timing")
+        has_examples = case.args or case.kwargs or not isinstance(case.model, ExportedProgram)
+        args, kwargs = (case.args, case.kwargs) if has_examples else case.model.example_inputs
+        measured = compiled.profile(*args, **kwargs)
+    click.echo(f"{compiled.explain()}\n\n{measured}" if explain else str(measured))
+    if trace:
+        measured.export_chrome_trace(trace)
 
 
 @main.command(epilog=_MODEL_HELP)

@@ -11,10 +11,11 @@ from typing import Any, Protocol, cast
 import torch
 
 from torchlower.engines.engine import Executable
-from torchlower.errors import ArgumentError, SizeError
+from torchlower.errors import ArgumentError, LoweringError, SizeError
 from torchlower.places import adopt
 from torchlower.runtime.arguments import Symbols, as_tensor, bind_sizes, check_layouts, flatten_call, returned
 from torchlower.runtime.interrupts import Uninterrupted
+from torchlower.runtime.likeness import Likeness
 from torchlower.runtime.resident import ResidentTensors
 from torchlower.runtime.specializations import Specializations
 from torchlower.signature import Signature
@@ -45,6 +46,8 @@ class Source(Protocol):
 
 class CompiledFunction:
     """Called like the model that it was made from."""
+
+    likeness = Likeness()
 
     def __init__(self, signature: Signature, tensors: Mapping[str, torch.Tensor], source: Source) -> None:
         self.signature = signature
@@ -79,8 +82,25 @@ class CompiledFunction:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         is_flat = len(args) == self._flat_arity and not kwargs
-        results = self.run(args if is_flat else flatten_call(self.signature, args, kwargs))
+        results = self.run(args if is_flat else self._flattened(args, kwargs))
         return returned(self.signature, results, args, kwargs)
+
+    forward = __call__
+
+    def __getattr__(self, name: str) -> Any:
+        return self.likeness.attribute(name)
+
+    def _flattened(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        return flatten_call(self.signature, *self.likeness.as_lowered(self.signature, args, kwargs))
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Times each kernel of a call with these arguments. It works on copies of what the call would write."""
+        tensors = list(map(as_tensor, self._inputs, self._flattened(args, kwargs)))
+        profile = self._loaded_for(tensors).profile
+        if profile is None:
+            raise LoweringError("only a program that runs whole on the native engine can be profiled", "options")
+        tensors = [*self._resident.arguments(), *tensors, *([self._key()] if self._is_random else [])]
+        return profile([x.detach().clone() if at in self._written else x for at, x in enumerate(tensors)])
 
     def explain(self) -> str:
         """Which operators run where, and as which kernels if the engine says so."""
@@ -89,6 +109,12 @@ class CompiledFunction:
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """From one value for each input slot to one for each output slot."""
+        if torch.autograd._profiler_enabled():
+            with torch.profiler.record_function("torchlower"):
+                return self._run(inputs)
+        return self._run(inputs)
+
+    def _run(self, inputs: Sequence[Any]) -> list[Any]:
         tensors = list(map(as_tensor, self._inputs, inputs))
         loaded = self._loaded_for(tensors)
         if self._sees_layouts:

@@ -150,8 +150,7 @@ def _start_extremes_at_infinity(operation: Any) -> None:
 def _keep_nan_in_extremes(operation: Any) -> None:
     """The Torch dialect's `clamp`, `maximum` and `minimum` become a choice that takes the bound in place of NaN."""
     comparison = _producer(operation.operands[0], "arith.cmpf") if operation.name == "arith.select" else None
-    predicate = comparison and comparison.attributes["predicate"].value
-    if predicate not in (*_GREATER, *_LESS):
+    if comparison is None or (predicate := comparison.attributes["predicate"].value) not in (*_GREATER, *_LESS):
         return
     compared, choices = list(comparison.operands), list(operation.operands)[1:]
     if compared in (choices, choices[::-1]):
