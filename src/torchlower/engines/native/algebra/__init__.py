@@ -1,0 +1,1 @@
+"""What a kernel computes: integer indices, scalar expressions, and the memory that they address."""

@@ -1,0 +1,1 @@
+"""The kernels: generic loops for any formula, and templates for what is heavy."""

@@ -1,0 +1,63 @@
+"""What a template may ask of the planner, and what the planner gives it to finish each element with."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, Protocol, TypeAlias
+
+import numpy as np
+
+from torchlower.engines.native.algebra.buffers import Buffer, Place
+from torchlower.engines.native.algebra.expressions import Expr, substitute
+from torchlower.engines.native.algebra.formulas import Position
+from torchlower.engines.native.algebra.index import Var
+from torchlower.engines.native.codegen.kernel import Kernel, Point
+from torchlower.engines.native.codegen.language import Module, Val
+from torchlower.engines.native.steps import Launch
+from torchlower.ir import DType, Node, Value
+
+Elements: TypeAlias = Callable[[Position], Expr]
+
+
+class Operands(Protocol):
+    def constant(self, value: Value) -> np.ndarray | None:
+        """The value, if it is known now."""
+
+    def packed(self, array: np.ndarray, form: Hashable, make: Callable[[], Buffer]) -> Buffer:
+        """The buffer that `make` gives, which all who want this array in this form share."""
+
+    def zeros(self, dtype: DType, count: int) -> Buffer:
+        """What a row in the padding is read from."""
+
+    def contiguous(self, value: Value, axes: Sequence[int], dtype: DType) -> Place:
+        """The value in memory, with the elements along `axes` side by side in that order. It is copied if it must be."""
+
+    def elements(self, value: Value, *, once: bool = False) -> Elements:
+        """Formulas for the value's elements, for use in `write`. If each is read `once`, it need not be stored."""
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """What becomes of each element of a template's result: a store of some formula of it."""
+
+    axes: Sequence[Var]
+    store: Expr
+
+    def at(self, position: Position) -> "Epilogue":
+        """The same, in the template's own variables."""
+        return replace(self, store=substitute(self.store, dict(zip(self.axes, position, strict=True))))
+
+    def __call__(self, kernel: Kernel, point: Point, value: Val) -> None:
+        kernel.store(self.store, replace(point, hosted=value))
+
+
+class Template:
+    """A kernel written by hand. The constructor asks for operands, and `write` comes once everything has its place."""
+
+    hosts: ClassVar[bool] = True  # whether elementwise work on its first result should become its epilogue
+
+    def __init__(self, node: Node, operands: Operands) -> None:
+        self.node = node
+
+    def write(self, module: Module, *epilogues: Epilogue | None) -> list[Launch]:
+        """Takes an epilogue for each result that is used."""
+        raise NotImplementedError

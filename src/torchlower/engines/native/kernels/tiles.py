@@ -1,0 +1,193 @@
+"""The register tile that serves every product, and the panels that it reads its right operand from.
+
+The left operand is read where it lies, through a pointer for each row. A panel holds a few vectors' worth of columns
+of the right operand, row after row.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from torchlower.engines.native.algebra.expressions import Expr
+from torchlower.engines.native.algebra.index import Index, Var, ceil_div
+from torchlower.engines.native.codegen.kernel import CACHE_LINE, Kernel, Point
+from torchlower.engines.native.codegen.language import (
+    Function,
+    Module,
+    Number,
+    Val,
+    Variable,
+    as_val,
+    branches,
+    call,
+    current,
+    fma,
+    larger,
+    literal,
+    loop,
+    smaller,
+    strips,
+)
+from torchlower.engines.native.codegen.operations import convert
+from torchlower.engines.native.codegen.pointers import Pointer
+from torchlower.engines.native.kernels.nests import cycles
+from torchlower.engines.native.kernels.transposing import transpose
+from torchlower.engines.native.processor import Processor
+from torchlower.ir import DType
+
+_MOST_ROWS = 8  # each takes a general register
+_SLOWDOWN = {1: 1.6, 2: 1.12, 3: 1.02, 4: 1}  # by a tile's vectors: a narrow one loads more for each product
+
+
+@dataclass(frozen=True)
+class Tile:
+    dtype: DType  # of the left operand, the products and the sums
+    stored: DType  # of the panels
+    lanes: int
+    vectors: int
+    rows: int
+
+    @staticmethod
+    def for_columns(processor: Processor, columns: Index, dtype: DType, stored: DType | None = None) -> "Tile":
+        lanes, widest = processor.lanes(dtype), processor.registers // 8
+        vectors = min(range(widest, 0, -1), key=lambda n: ceil_div(columns, n * lanes).estimate * n * _SLOWDOWN[n])
+        vectors = widest if columns.known is None else vectors
+        return Tile(dtype, stored or dtype, lanes, vectors, min(processor.registers * 3 // 4 // vectors, _MOST_ROWS))
+
+    @property
+    def width(self) -> int:
+        return self.lanes * self.vectors
+
+    @property
+    def row_bytes(self) -> int:
+        """Of a panel."""
+        return self.width * self.stored.numpy.itemsize
+
+    def heights(self, rows: Index) -> Sequence[int]:
+        """Those that occur when `rows` are shared evenly among as few tiles as can hold them."""
+        if not rows.known:
+            return range(self.rows, 0, -1)
+        count = -(-rows.known // self.rows)
+        return sorted({rows.known // count, -(-rows.known // count)}, reverse=True)
+
+    def multiply(
+        self,
+        height: Number,
+        heights: Sequence[int],
+        rows: Pointer,
+        panel: Pointer,
+        depth: Number,
+        sums: Pointer,
+        *,
+        stride: Number | None = None,
+        taps: Number = 1,
+        adds: Number = 0,
+        ahead: "Prefetch | None" = None,
+    ) -> None:
+        """Writes `height` rows of sums, `stride` apart, or adds to them if `adds` is not zero.
+
+        `rows` holds `self.rows` addresses for each of the taps, which follow one another in the panel.
+        """
+        arguments = [rows.address, panel.address, depth, sums.address, self.width if stride is None else stride, taps, adds]
+        arguments += [ahead.start.address, ahead.step] if ahead else [0, 0]
+        for matches in branches(literal(True) if len(heights) == 1 else as_val(height).eq(heights[0])):
+            if matches:
+                call(current().module.helper(_write_tile, self, heights[0], ahead.lines if ahead else 0), *arguments)
+            else:
+                self.multiply(height, heights[1:], rows, panel, depth, sums, stride=stride, taps=taps, adds=adds, ahead=ahead)
+
+    def prefetch(self, following: Pointer, depth: Number, tile: Val, tiles: Number, fewest_tiles: int) -> "Prefetch":
+        """While `tiles` pass over one panel, each fetches its share of the one that is `following`."""
+        step = (larger(tiles, 1) + (self.row_bytes - 1)) // larger(tiles, 1)
+        lines = -(-self.row_bytes // (CACHE_LINE * max(fewest_tiles, 1)))
+        return Prefetch(Pointer(following.register, DType.U8) + tile * step * depth, step, lines)
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    start: Pointer
+    step: Val  # bytes, for each row of the panel
+    lines: int
+
+
+def _write_tile(module: Module, tile: Tile, height: int, prefetched_lines: int) -> Function:
+    with Function(module, f"tile{height}x{tile.width}", 9) as function:
+        table, first, depth, target, stride, taps, adds, ahead, step = function.parameters
+        sums = [[Variable(literal(0, tile.dtype, tile.lanes)) for _ in range(tile.vectors)] for _ in range(height)]
+        for tap in loop(taps):
+            rows = [Pointer.at(Pointer.at(table)[tap * tile.rows + i], tile.dtype) for i in range(height)]
+            panel = Pointer.at(first, tile.stored) + tap * depth * tile.width
+            for k in loop(depth):
+                for line in range(prefetched_lines):
+                    (Pointer.at(ahead, DType.U8) + tap * depth * step + k * step + line * CACHE_LINE).prefetch()
+                right = [(panel + k * tile.width + j * tile.lanes).load(tile.lanes) for j in range(tile.vectors)]
+                right = [convert(vector, tile.dtype) for vector in right]
+                for row, totals in zip(rows, sums, strict=True):
+                    left = row[k]
+                    for vector, total in zip(right, totals, strict=True):
+                        total.set(fma(left, vector, total.get()))
+        for accumulates in branches(adds.ne(0)):
+            row = Pointer.at(target, tile.dtype)
+            for totals in sums:
+                for j, total in enumerate(totals):
+                    place = row + j * tile.lanes
+                    place.store(total.get() + place.load(tile.lanes) if accumulates else total.get())
+                row += stride
+    return function
+
+
+def share(part: Number, parts: Number, total: Number) -> tuple[Val, Val]:
+    """The start and the end of one of `parts` nearly equal parts."""
+    part, divisor = as_val(part), larger(parts, 1) if isinstance(parts, Val) and not parts.known else parts
+    return part * total // divisor, (part + 1) * total // divisor
+
+
+def pack_constant(matrices: np.ndarray, width: int, panels: np.ndarray) -> None:
+    """From `[..., depth, columns]` into zeros, as `[..., panel, depth, width]`."""
+    *batch, depth, columns = matrices.shape
+    panels = panels.reshape(*batch, -(-columns // width), depth, width)
+    for number, first in enumerate(range(0, columns, width)):
+        panels[..., number, :, : min(width, columns - first)] = matrices[..., first : first + width]
+
+
+def pack(
+    kernel: Kernel, tile: Tile, element: Expr, point: Point, rows: tuple[Var, Val, Val], columns: tuple[Var, Val], panel: Pointer
+) -> None:
+    """Computes a panel: some `rows` (the variable, its start and a count) of the `columns` from a start.
+
+    The panel must have room for a whole number of vectors of rows. Columns past the last are of no use.
+    """
+    (k, top, depth), (n, left), lanes = rows, columns, tile.lanes
+    count = kernel.index(n.extent) - left
+    if cycles(element, [k, n], n, lanes) <= cycles(element, [n, k], k, lanes):
+        for is_full in fullness(n.extent, count, tile.width):
+            for row in loop(depth):
+                target = panel + row * tile.width
+                for j in range(0, 0 if is_full else tile.width, lanes):
+                    (target + j).store(literal(0, tile.stored, lanes))
+                for j, mask in vectors_of_panel(n.extent, count, tile, is_full):
+                    source = point.at(k, top + row).vector(n, left + j, lanes, mask)
+                    (target + j).store(kernel.evaluate(element, source).splat(lanes))
+        return
+    square = Pointer.on_stack(tile.stored, lanes * lanes)
+    for j in loop(0, tile.width, lanes):
+        for row, mask in strips(0, depth, lanes):
+            for i in loop(lanes):
+                source = point.at(n, left + smaller(j + i, count - 1)).vector(k, top + row, lanes, mask)
+                (square + i * lanes).store(kernel.evaluate(element, source).splat(lanes))
+            transpose(square, lanes, panel + row * tile.width + j, tile.width)
+
+
+def fullness(columns: Index, remaining: Val, width: int) -> Iterable[bool]:
+    """Branches on whether a panel has all its columns, unless that is known."""
+    if columns % width == 0 or columns.high < width:
+        return [columns % width == 0]
+    return branches(remaining >= width)
+
+
+def vectors_of_panel(columns: Index, remaining: Val, tile: Tile, is_full: bool) -> Iterable[tuple[Number, Val | None]]:
+    """The first column of each vector in a panel, and its mask."""
+    if is_full:
+        return [(j, None) for j in range(0, tile.width, tile.lanes)]
+    return strips(0, remaining if columns.known is None else columns.known % tile.width, tile.lanes)

@@ -1,0 +1,1 @@
+"""From a graph to steps: layouts, fusion and memory."""

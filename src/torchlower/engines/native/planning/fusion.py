@@ -1,0 +1,353 @@
+"""Plans one block of nodes as steps.
+
+The nodes are visited from the last to the first. When a node's turn comes, every group that needs its result has said
+at which positions, so it is known whether computing it there would repeat work. If not, the node joins those groups
+and passes their requests on to its operands. Otherwise it is stored, by a group of its own. A template whose result
+only one group needs takes that group as its epilogue. Code is written once every value has been decided.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from torchlower.engines.native.algebra import expressions
+from torchlower.engines.native.algebra.buffers import Buffer, Place, dense
+from torchlower.engines.native.algebra.expressions import TRUE, Expr, apply, as_position, both, load, store, within
+from torchlower.engines.native.algebra.formulas import (
+    PLAINLY,
+    Position,
+    Read,
+    Use,
+    converted,
+    formula,
+    sizes_of,
+    viewed_position,
+    window_starts,
+)
+from torchlower.engines.native.algebra.index import ZERO, Index, Var, product, symbol_of, unflatten
+from torchlower.engines.native.kernels.loops import write_loops
+from torchlower.engines.native.kernels.template import Elements, Epilogue, Template
+from torchlower.engines.native.planning.context import TEMPLATES, Context
+from torchlower.engines.native.planning.copies import remove_copies
+from torchlower.engines.native.planning.groups import Group, Request, as_epilogue, is_fused
+from torchlower.engines.native.planning.layouts import Layouts
+from torchlower.engines.native.steps import Bind, Branch, Check, Launch, Loop, Step
+from torchlower.errors import UnsupportedError
+from torchlower.ir import DType, Graph, Node, TensorType, Trait, Value
+from torchlower.ir.interpreter import evaluate
+from torchlower.passes.rewrite import refusal
+
+# Of the steps that belong to one node, its operands are prepared first, and its results handed on last.
+_BEFORE, _DURING, _AFTER = range(3)
+_STORED_FIRST = Use(share=math.inf)
+
+
+@dataclass(frozen=True)
+class Output:
+    value: Value
+    place: Place
+    overwrites: bool = False  # whether the block may also read what the place holds when it starts
+
+
+class Block:
+    """`arguments` are in places, or are values of the block around this one."""
+
+    def __init__(self, context: Context, graph: Graph, arguments: Sequence[Place | Value], outer: Block | None = None):
+        self.context, self.graph, self.outer = context, graph, outer
+        self.packed, self.zeros = context.packed, context.zeros
+        self._given = dict(zip(graph.arguments, arguments, strict=True))
+        self._layouts, self._users = Layouts(graph), graph.users()
+        self._numbers = {node: number for number, node in enumerate(graph.nodes)}
+        self._places: dict[Value, Place] = {}
+        self._own: set[Buffer] = set()
+        self._requests: dict[Value, dict[Hashable, Request]] = defaultdict(dict)
+        self._copies: dict[Hashable, tuple[Place, Group]] = {}
+        self._times: dict[Group | Template | Step, tuple[int, int]] = {}
+        self._epilogues: dict[Template, list[Callable[[], Epilogue] | None]] = {}
+        self._hosted: dict[Template, Group] = {}
+        self._now = len(graph.nodes)
+
+    def plan(self, outputs: Sequence[Output]) -> list[Step]:
+        for output in outputs:
+            value, is_stored_by_block = output.value, output.value.node in self._numbers
+            place = self._new(value.type) if output.overwrites else output.place
+            self._fill(place, value, (self._numbers[value.node], _AFTER) if value.node and is_stored_by_block else (self._now, _BEFORE))
+            if output.overwrites:
+                self._copy_back(place, output)
+        for self._now in reversed(range(len(self.graph.nodes))):
+            self._visit(self.graph.nodes[self._now])
+        for argument in self.graph.arguments:
+            if self._requests[argument]:
+                self.stored(argument)
+        steps = [step for item in sorted(self._times, key=self._times.__getitem__) for step in self._write(item)]
+        return remove_copies(steps, self._own)
+
+    # What templates and inner blocks ask for.
+
+    def constant(self, value: Value) -> np.ndarray | None:
+        if isinstance(source := self._given.get(value), Value) and self.outer:
+            return self.outer.constant(source)
+        if node := value.produced_by("constant"):
+            return node["value"]
+        if (node := value.produced_by("reshape", "transpose")) and value.type.is_static:
+            array = self.constant(node.operands[0])
+            return None if array is None else evaluate(node, [array], {})[0]
+        return None
+
+    def stored(self, value: Value) -> Place:
+        if value not in self._places:
+            self._places[value] = self._place_for(value)
+        return self._places[value]
+
+    def contiguous(self, value: Value, axes: Sequence[int], dtype: DType) -> Place:
+        order = (*(axis for axis in self._layouts[value] if axis not in axes), *axes)
+        if (array := self.constant(value)) is not None:
+            return self.context.place_of(array, dtype, order)
+        views, base = [], value
+        while base not in self._places and base.node and base.node.has(Trait.VIEW):
+            views.append(base.node)
+            base = base.node.operands[0]
+        source = self._places.get(base) or self._place_for(base)
+        place = Place(source.buffer, lambda at: source.offset(functools.reduce(lambda x, view: viewed_position(view, x), views, at)))
+        if value.dtype is dtype and _is_contiguous(place, value, axes):
+            self._places[base] = source
+            return place
+        if (key := (value, order, dtype)) not in self._copies:
+            place = self._new(TensorType(value.shape, dtype), order)
+            self._copies[key] = place, self._fill(place, value, (self._now, _BEFORE), order)
+        place, group = self._copies[key]
+        self._times[group] = (self._now, _BEFORE)
+        return place
+
+    def elements(self, value: Value, *, once: bool = False) -> Elements:
+        loops = [*map(Var, sizes_of(value))]
+        self._request(value, Request(Group(value, loops), [var.index for var in loops], tuple(loops), 1 if once else math.inf))
+        return lambda position: self._reader()(value, position)
+
+    # Deciding.
+
+    def _new(self, type: TensorType, order: Sequence[int] | None = None) -> Place:
+        place = dense(type, order)
+        self._own.add(place.buffer)
+        return place
+
+    def _place_for(self, value: Value) -> Place:
+        source = self._given.get(value)
+        if source is not None:
+            return self.outer.stored(source) if self.outer and isinstance(source, Value) else source  # type: ignore[return-value]
+        if node := value.produced_by("constant"):
+            return self.context.place_of(node["value"])
+        return self._new(value.type, self._layouts[value])
+
+    def _request(self, value: Value, request: Request) -> Expr:
+        key = (request.group, *request.position)
+        if other := self._requests[value].get(key):
+            worst = max(other, request, key=lambda each: each.evaluations)
+            request = replace(worst, is_guarded=other.is_guarded or request.is_guarded, depth=max(other.depth, request.depth))
+        self._requests[value][key] = request
+        if (known := _literal(value)) is not None:
+            return known
+        return apply("pending", value.dtype, index=_mention(request.variables), detail=(value, *request.position))
+
+    def _recorder(self, request: Request) -> Read:
+        return lambda value, position, use=PLAINLY: self._request(value, request.passed_on(position, use))  # type: ignore[misc]
+
+    def _add(self, group: Group, time: tuple[int, int]) -> Group:
+        assert group.body is not None
+        self._times[group] = time
+        group.body(self._recorder(Request(group, [], tuple(group.loops))))
+        return group
+
+    def _fill(self, place: Place, value: Value, time: tuple[int, int], order: Sequence[int] | None = None, *, computes: bool = False) -> Group:
+        """A group that puts `value` in `place`, which lies in `order`. If it `computes`, it is that value's own."""
+        axes = [*map(Var, sizes_of(value))]
+        position = [var.index for var in axes]
+
+        def body(read: Read) -> Expr:
+            element = formula(value.node, position, read) if computes and value.node else read(value, position)
+            return store(place, position, converted(element, place.buffer.dtype))
+
+        group = Group(value, [axes[axis] for axis in order or range(value.rank)], body, can_be_hosted=True)
+        if computes and value.node:
+            group.nodes, group.reduces = [value.node], value.node.has(Trait.REDUCTION)
+        return self._add(group, time)
+
+    def _copy_back(self, source: Place, output: Output) -> None:
+        axes = [*map(Var, sizes_of(output.value))]
+        position = [var.index for var in axes]
+        self._add(Group(output.value, axes, lambda _: store(output.place, position, load(source, position))), (self._now, _AFTER))
+
+    def _flag(self, value: Value) -> Buffer:
+        place = self._new(value.type)
+        self._fill(place, value, (self._now, _BEFORE))
+        return place.buffer
+
+    def _is_needed(self, value: Value) -> bool:
+        return value in self._places or bool(self._requests[value])
+
+    def _visit(self, node: Node) -> None:
+        during = (self._now, _DURING)
+        match node.op:
+            case "assert":
+                self._times[Check(self._flag(node.operands[0]), node["message"])] = during
+            case "bind_size":
+                self._times[Bind(self._flag(node.operands[0]), symbol_of(node["symbol"]))] = during
+            case "cond":
+                self._times[self._branch(node)] = during
+            case "while":
+                self._times[self._loop(node)] = during
+            case "custom_call":
+                raise refusal(node, UnsupportedError(f"nothing supplies the custom call '{node['name']}'"), "engine")
+            case _ if not any(map(self._is_needed, node.results)):
+                pass
+            case "constant":
+                if _literal(node.result) is None:
+                    self.stored(node.result)
+            case "dynamic_update" | "scatter":
+                self._update(node)
+            case op if op in TEMPLATES:
+                self._template(node)
+            case _:
+                self._formula(node)
+
+    def _formula(self, node: Node) -> None:
+        value, requests = node.result, self._requests[node.result].values()
+        if value in self._places or not is_fused(node, requests, self._users):
+            self._fill(self.stored(value), value, (self._now, _DURING), self._layouts[value], computes=True)
+            return
+        for request in requests:
+            request.group.nodes.append(node)
+            request.group.reduces |= node.has(Trait.REDUCTION)
+            formula(node, request.position, self._recorder(request))
+
+    def _update(self, node: Node) -> None:
+        """A copy of the tensor is changed in place. The copy goes later, if nothing reads the original again."""
+        x, update, *indices = node.operands
+        place, axes = self.stored(node.result), [*map(Var, sizes_of(update))]
+        position = [var.index for var in axes]
+
+        def windowed(read: Read) -> Expr:
+            starts = window_starts(x, indices, update.shape, read)
+            return store(place, [a + b for a, b in zip(starts, position, strict=True)], read(update, position, _STORED_FIRST))
+
+        def scattered(read: Read) -> Expr:
+            rank = indices[0].rank
+            found = [as_position(read(index, position[:rank], _STORED_FIRST)) for index in indices]
+            is_inside = functools.reduce(both, map(within, found, sizes_of(x)), TRUE)
+            return store(place, [*found, *position[rank:]], read(update, position, _STORED_FIRST), node["combiner"], is_inside)
+
+        self._fill(place, x, (self._now, _BEFORE))
+        body, in_order = (scattered, not node["unique"]) if node.op == "scatter" else (windowed, False)
+        self._add(Group(node.result, axes, body, in_order, nodes=[node]), (self._now, _DURING))
+
+    def _template(self, node: Node) -> None:
+        template = self.context.template(node, self)
+        self._times[template] = (self._now, _DURING)
+        self._epilogues[template] = [self._epilogue(template, x) if self._is_needed(x) else None for x in node.results]
+
+    def _epilogue(self, template: Template, value: Value) -> Callable[[], Epilogue]:
+        axes, requests = [*map(Var, sizes_of(value))], list(self._requests[value].values())
+        may_host = template.hosts and value not in self._places and not any(map(self._is_needed, template.node.results[1:]))
+        if may_host and len(requests) == 1 and (values := as_epilogue(value, requests[0], axes)) is not None:
+            group = self._hosted[template] = requests[0].group
+            group.host = value
+            return lambda: Epilogue(axes, expressions.substitute(self._body(group), values))
+        place = self.stored(value)
+        return lambda: Epilogue(axes, store(place, [var.index for var in axes], apply("hosted", value.dtype)))
+
+    def _region(self, region: Graph, arguments: Sequence[Place | Value], outputs: Sequence[Output]) -> list[Step]:
+        return Block(self.context, region, arguments, self).plan(outputs)
+
+    def _branch(self, node: Node) -> Branch:
+        predicate, *operands = node.operands
+        places = {at: self.stored(value) for at, value in enumerate(node.results) if self._is_needed(value)}
+        if_true, if_false = (
+            self._region(region, operands, [Output(region.results[at], place) for at, place in places.items()])
+            for region in (node["if_true"], node["if_false"])
+        )
+        return Branch(self._flag(predicate), if_true, if_false)
+
+    def _loop(self, node: Node) -> Loop:
+        condition, body = node["condition"], node["body"]
+        carried = [self.stored(value) for value in node.results]
+        for place, initial in zip(carried, node.operands, strict=False):
+            self._fill(place, initial, (self._now, _BEFORE))
+        arguments, flag = [*carried, *node.operands[len(carried) :]], self._new(condition.results[0].type)
+        outputs = [Output(value, place, overwrites=True) for value, place in zip(body.results, carried, strict=True)]
+        return Loop(self._region(condition, arguments, [Output(condition.results[0], flag)]), flag.buffer, self._region(body, arguments, outputs))
+
+    # Writing.
+
+    def _reader(self, hosted: Value | None = None) -> Read:
+        known: dict[Hashable, Expr] = {}
+
+        def read(value: Value, position: Position, _: Use = PLAINLY) -> Expr:
+            if (key := (value, *position)) not in known:
+                if value is hosted:
+                    known[key] = apply("hosted", value.dtype)
+                elif (number := _literal(value)) is not None:
+                    known[key] = number
+                elif value in self._places:
+                    known[key] = load(self._places[value], position)
+                else:
+                    assert value.node is not None
+                    known[key] = formula(value.node, position, read)
+            return known[key]
+
+        return read
+
+    def _body(self, group: Group) -> Expr:
+        assert group.body is not None
+        return group.body(self._reader(group.host))
+
+    def _write(self, item: Group | Template | Step) -> Sequence[Step]:
+        if isinstance(item, Template):
+            return [] if item in self._hosted else self._write_template(item, item.node.results[0], [])
+        if not isinstance(item, Group):
+            return [item]
+        if item.host is not None:
+            return self._write_template(self._hosts[item], item.value, item.nodes)
+        return _described(write_loops(self.context.module, item.loops, self._body(item), in_order=item.in_order), item.value, item.nodes)
+
+    @functools.cached_property
+    def _hosts(self) -> Mapping[Group, Template]:
+        return {group: template for template, group in self._hosted.items()}
+
+    def _write_template(self, template: Template, value: Value, fused: Sequence[Node]) -> list[Launch]:
+        epilogues = [make and make() for make in self._epilogues[template]]
+        return _described(template.write(self.context.module, *epilogues), value, [*fused, template.node])
+
+
+def _literal(value: Value) -> Expr | None:
+    node = value.produced_by("constant")
+    return expressions.constant(node["value"].reshape(()), value.dtype) if node and node["value"].size == 1 else None
+
+
+def _mention(variables: frozenset[Var]) -> Index:
+    return sum((var.index for var in variables), ZERO)
+
+
+def _is_contiguous(place: Place, value: Value, axes: Sequence[int]) -> bool:
+    lengths = [sizes_of(value)[axis] for axis in axes]
+    run = Var(product(lengths))
+    digits = dict(zip(axes, unflatten(run.index, lengths), strict=True))
+    position = [digits[axis] if axis in digits else Var(size).index for axis, size in enumerate(sizes_of(value))]
+    return run.extent == 1 or place.offset(position).stride(run) == 1
+
+
+def _described(launches: list[Launch], value: Value, nodes: Sequence[Node]) -> list[Launch]:
+    """`nodes` run from the last to the first. The heaviest one gives the place in the user's program."""
+    work = [node for node in dict.fromkeys(nodes[::-1]) if node.operands and not node.has(Trait.VIEW)]
+    heavy = [node for node in work if node.op in TEMPLATES or node.has(Trait.REDUCTION)]
+    chief = next(iter([*heavy, *work, *nodes]), value.node)
+    for launch in launches:
+        launch.description.result = str(value.type)
+        launch.description.location = chief.location if chief else launch.description.location
+    launches[-1].description.fused = [node["name"] if node.op == "composite" else node.op for node in work] or ["copy"]
+    return launches

@@ -1,0 +1,122 @@
+"""A group is the nodes that one generic kernel computes. This module has the rules for joining one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+
+from torchlower.engines.native.algebra.expressions import Expr
+from torchlower.engines.native.algebra.formulas import Position, Read, Use, sizes_of
+from torchlower.engines.native.algebra.index import ONE, Index, Var, as_index
+from torchlower.engines.native.kernels.nests import split_for
+from torchlower.ir import Node, Trait, Value
+
+_DEEPEST, _LARGEST = 48, 256  # nodes; these bound the compiler's recursion and the size of a kernel
+_TOLERATED_REPEATS = 1.25
+_FEWEST_ROWS, _SMALL = 16, 1 << 15
+
+
+@dataclass(eq=False)
+class Group:
+    value: Value  # what it stores, or what a template reads through it
+    loops: list[Var]
+    body: Callable[[Read], Expr] | None = None  # gives the store; an operand of a template has none
+    in_order: bool = False
+    can_be_hosted: bool = False
+    nodes: list[Node] = field(default_factory=list)
+    reduces: bool = False
+    host: Value | None = None  # the result of the template whose epilogue it is
+
+
+@dataclass(frozen=True)
+class Request:
+    """A group's need of a value's elements."""
+
+    group: Group
+    position: Position
+    loops: tuple[Var, ...]  # all that are open around it
+    share: float = 1
+    is_guarded: bool = False
+    depth: int = 0
+
+    def passed_on(self, position: Position, use: Use) -> Request:
+        guarded = self.is_guarded or use.is_guarded
+        return Request(self.group, position, self.loops + use.loops, self.share * use.share, guarded, self.depth + 1)
+
+    @property
+    def variables(self) -> frozenset[Var]:
+        return frozenset().union(*(digit.variables for digit in self.position))
+
+    @property
+    def evaluations(self) -> float:
+        """How often the element is computed, once that is hoisted out of the loops that do not move it."""
+        variables = self.variables
+        depth = max((at + 1 for at, var in enumerate(self.loops) if var in variables), default=0)
+        return math.prod(var.extent.estimate for var in self.loops[:depth]) * self.share if depth else 1
+
+
+def _is_free(node: Node) -> bool:
+    is_widening = node.op == "convert" and node.operands[0].dtype.bits < node.result.dtype.bits
+    return node.has(Trait.VIEW) or not node.operands or is_widening
+
+
+def _is_centring(node: Node, users: dict[Value, list[Node | None]]) -> bool:
+    """One cheap operation on a tensor that is stored anyway, such as subtracting its mean."""
+    return node.op in ("add", "sub", "mul") and all(x.produced_by("broadcast") or len(users[x]) > 1 for x in node.operands)
+
+
+def is_fused(node: Node, requests: Collection[Request], users: dict[Value, list[Node | None]]) -> bool:
+    """Whether the node is computed by the groups that need it, rather than stored."""
+    if not node.operands:
+        return True
+    if any(request.depth > _DEEPEST for request in requests):
+        return False
+    if _is_free(node):
+        return True
+    (request, *others), count = requests, as_index(node.result.numel).estimate
+    group = request.group
+    if others and not (len(others) == 1 and others[0].group is group and group.reduces and _is_centring(node, users)):
+        return False
+    if len(group.nodes) > _LARGEST or any(each.evaluations > count * _TOLERATED_REPEATS for each in requests):
+        return False
+    if not node.has(Trait.REDUCTION):
+        return True
+    # Threads share a kernel only along the loops that its reductions depend on.
+    is_shared_well = count >= _FEWEST_ROWS or as_index(group.value.numel).estimate <= _SMALL
+    is_outermost = request.variables <= set(group.loops) and not request.is_guarded
+    return is_outermost and is_shared_well and group.body is not None and group.host is None and not group.in_order
+
+
+def as_epilogue(value: Value, request: Request, axes: Sequence[Var]) -> dict[Var, Index] | None:
+    """The group's loop variables in terms of the axes of a template's result, if it visits each element just once."""
+    group = request.group
+    if not group.can_be_hosted or group.host or group.reduces or request.is_guarded:
+        return None
+    loops = [var for var in group.loops if var.extent != 1]
+    position, values = list(request.position), {var: var.index for var in loops}
+
+    def replace(found: dict[Var, Index]) -> None:
+        nonlocal position, values
+        position = [digit.substitute(found.get) for digit in position]  # type: ignore[arg-type]
+        values = {var: index.substitute(found.get) for var, index in values.items()}  # type: ignore[arg-type]
+
+    while split := next((each for digit in position for each in split_for(digit, loops)), None):
+        var, outer, inner = split
+        loops[loops.index(var) : loops.index(var) + 1] = outer, inner
+        replace({var: outer.index * inner.extent + inner.index})
+    last = next((digit for digit, size in zip(position[::-1], value.shape[::-1], strict=True) if size != 1), None)
+    if loops and (last is None or last.stride(loops[-1]) != 1):  # the epilogue's stores would be scattered
+        return None
+    digits: dict[Var, Index] = {}
+    for digit, axis, size in zip(position, axes, sizes_of(value), strict=True):
+        weight = ONE
+        while found := next((var for var in loops if var not in digits and digit.stride(var) == weight), None):
+            digits[found] = axis.index // weight % found.extent
+            digit, weight = digit - found.index * weight, weight * found.extent
+        if digit != 0 or weight != size:
+            return None
+    if len(digits) < len(loops):
+        return None
+    replace(digits)
+    return values

@@ -1,0 +1,60 @@
+"""The order in which each value's axes would lie in memory, outermost first, if that value were stored.
+
+Templates fix the order of their results, and everything else follows its operands. So a network of convolutions stays
+channels-last from end to end, whatever transposes and reshapes it is written with.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torchlower.engines.native.algebra.formulas import reshape_groups
+from torchlower.ir import Graph, Node, Trait, Value
+
+_NONE, _TRANSPOSED, _FIXED = range(3)  # how much an order matters
+
+
+class _Wish(NamedTuple):
+    order: Sequence[int]
+    strength: int
+
+
+class Layouts:
+    def __init__(self, graph: Graph) -> None:
+        self._wishes: dict[Value, _Wish] = {}
+        for node in graph.nodes:
+            if node.results and node.operands and (wish := self._wish_of(node)):
+                self._wishes[node.results[0]] = wish
+
+    def __getitem__(self, value: Value) -> Sequence[int]:
+        return self._wish(value).order
+
+    def _wish(self, value: Value) -> _Wish:
+        return self._wishes.get(value) or _Wish(range(value.rank), _NONE)
+
+    def _wish_of(self, node: Node) -> _Wish | None:
+        result, (order, strength) = node.results[0], self._wish(node.operands[0])
+        if node.has(Trait.POINTWISE) or node.op == "concatenate":
+            return max(map(self._wish, node.operands), key=lambda wish: wish.strength)
+        match node.op:
+            case "dot_general" | "conv":
+                return _Wish(range(result.rank), _FIXED)
+            case "composite":
+                return _Wish([*(axis for axis in order if axis != result.rank - 1), result.rank - 1], _FIXED)
+            case "slice" | "reverse" | "pad" | "window" | "dynamic_slice":
+                return _Wish(order, strength)
+            case "transpose":
+                return _Wish([node["permutation"].index(axis) for axis in order], max(strength, _TRANSPOSED))
+            case "reduce":
+                kept = [axis for axis in order if axis not in node["axes"]]
+                return _Wish([sorted(kept).index(axis) for axis in kept], strength)
+            case "reshape":
+                depths = dict.fromkeys(range(result.rank), -1)
+                for old, new in reshape_groups(node.operands[0].shape, result.shape):
+                    depths |= dict.fromkeys(new, max(map(order.index, old), default=-1))
+                return _Wish(sorted(depths, key=depths.__getitem__), strength)
+            case "gather":
+                indexed, rank = len(node.operands) - 1, node.operands[1].rank
+                found = min(map(order.index, range(indexed)))
+                depths = {axis: found if axis < rank else order.index(axis - rank + indexed) for axis in range(result.rank)}
+                return _Wish(sorted(depths, key=depths.__getitem__), strength)
+        return None

@@ -1,0 +1,76 @@
+"""The part of the generated code that is the same for every program: it runs tables of steps, and keeps memory.
+
+A call's state is its *frame*, an array of 64-bit slots. A *holding* is two words, an address and the bytes there. A
+*workspace* is the holding of an arena, and two functions, or zeros, to use in place of `malloc` and `free`.
+"""
+
+from torchlower.engines.native.codegen.language import Function, Module, Variable, branches, call, larger, loop, select, when
+from torchlower.engines.native.codegen.pointers import Pointer
+from torchlower.engines.native.processor import Processor
+from torchlower.engines.native.runtime import pool, system
+
+# The first slots of a frame.
+NOTHING, STATUS, TIMINGS, CONSTANTS, ARENA, WORKSPACE, THREAD_COUNT = range(7)
+FIRST_INPUT = 7
+# The words of a step, which its parameters follow. The units are a slot and an addend, as each parameter is.
+_KERNEL, _LENGTH, _GRAIN, _UNITS, _PARAMETERS = 0, 1, 2, 3, 5
+TIMING_WORDS = 3  # for each step: its first start, its nanoseconds in all, and how often it ran
+WORKSPACE_WORDS, _ALLOCATE, _FREE = 4, 2, 3
+
+RUN_STEPS, RESERVE, RELEASE, FORGET_WORKERS = SYMBOLS = [
+    f"torchlower_{name}" for name in ("run_steps", "reserve", "release", "forget_workers")
+]
+
+
+def step_words(kernel: str, grain: int, units: tuple[int, int], parameters: list[tuple[int, int]]) -> list[object]:
+    words = [word for pair in parameters for word in pair]
+    return [f"ptrtoint (ptr @{kernel} to i64)", _PARAMETERS + len(words), grain, *units, *words]
+
+
+def _write_run_steps(module: Module) -> Function:
+    with Function(module, "run_steps", 4) as function:
+        frame, table, first, end = function.parameters
+        slots, position = Pointer.at(frame), Variable(table)
+        for number in loop(first, end):
+            step = Pointer.at(position.get())
+            units, start = slots[step[_UNITS]] + step[_UNITS + 1], Variable(0)
+            with when(slots[TIMINGS].ne(0)):
+                start.set(system.nanoseconds())
+            parameters = (step + _PARAMETERS).address
+            call(module.helper(pool.write_in_parallel), step[_KERNEL], frame, parameters, units, step[_GRAIN], slots[THREAD_COUNT])
+            with when(slots[TIMINGS].ne(0)):
+                timing = Pointer.at(slots[TIMINGS]) + number * TIMING_WORDS
+                timing[0] = select(timing[2].eq(0), start.get(), timing[0])
+                timing[1], timing[2] = timing[1] + system.nanoseconds() - start.get(), timing[2] + 1
+            position.set((step + step[_LENGTH]).address)
+    return function
+
+
+def _write_release(module: Module) -> Function:
+    with Function(module, "release", 2) as function:
+        holding, workspace = map(Pointer.at, function.parameters)
+        with when(holding[0].ne(0)):
+            for is_custom in branches(workspace[_FREE].ne(0)):
+                call(workspace[_FREE], holding[0]) if is_custom else system.free(holding[0])
+        holding[0] = holding[1] = 0
+    return function
+
+
+def _write_reserve(module: Module) -> Function:
+    """Makes a holding at least so large, losing what it held if it must grow. Its address is zero if that fails."""
+    with Function(module, "reserve", 3) as function:
+        holding, workspace, size = *map(Pointer.at, function.parameters[:2]), function.parameters[2]
+        with when(holding[0].eq(0) | (holding[1] < size)):
+            call(RELEASE, holding.address, workspace.address)
+            for is_custom in branches(workspace[_ALLOCATE].ne(0)):
+                call(workspace[_ALLOCATE], holding.address, size) if is_custom else system.allocate(holding, larger(size, 1))
+            holding[1] = size
+    return function
+
+
+def library(processor: Processor) -> Module:
+    module = Module(processor)
+    writers = _write_run_steps, _write_reserve, _write_release, pool.write_forget_workers
+    for symbol, write in zip(SYMBOLS, writers, strict=True):
+        module.add(write(module), exported_as=symbol)
+    return module

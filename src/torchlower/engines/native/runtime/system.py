@@ -1,0 +1,117 @@
+"""Every call into the operating system that generated code makes.
+
+All are POSIX, but for those about cores and huge pages, which only Linux has and which other systems do without.
+"""
+
+from torchlower.engines.native.codegen.language import (
+    I32,
+    I64,
+    Number,
+    Val,
+    Variable,
+    as_val,
+    current,
+    declared,
+    intrinsic,
+    literal,
+    loop,
+    select,
+    when,
+)
+from torchlower.engines.native.codegen.pointers import Pointer
+
+SLEEPER_WORDS = 32  # room for a mutex and a condition variable on any system
+_CONDITION = 16
+_MASK_WORDS = 16  # a `cpu_set_t`
+_HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
+
+
+def _libc(name: str, *arguments: Number | Pointer) -> Val:
+    words = [x.address if isinstance(x, Pointer) else as_val(x) for x in arguments]
+    return current().effect(declared(name, "i32", words), I32)
+
+
+def _is_linux() -> bool:
+    return "linux" in current().processor.triple
+
+
+def nanoseconds() -> Val:
+    time = Pointer.on_stack(I64, 2)
+    _libc("clock_gettime", 6 if "darwin" in current().processor.triple else 1, time)  # the monotonic clock
+    return time[0] * 10**9 + time[1]
+
+
+def allocate(target: Pointer, size: Val) -> None:
+    """Stores the address in `target`, or zero if there is no memory."""
+    is_large = size >= _HUGE_PAGE
+    with when(_libc("posix_memalign", target, select(is_large, _HUGE_PAGE, 64), size).ne(0)):
+        target[0] = 0
+    if _is_linux():
+        with when(is_large):
+            _libc("madvise", target[0], size & -_HUGE_PAGE, _MADV_HUGEPAGE)
+
+
+def free(address: Val) -> None:
+    current().do(declared("free", "void", [address]))
+
+
+def pause() -> None:
+    """Tells the core that this is a spinning wait."""
+    if current().processor.architecture == "x86_64":
+        current().do(declared("llvm.x86.sse2.pause", "void", []))
+    elif current().processor.architecture == "aarch64":
+        current().do(declared("llvm.aarch64.hint", "void", ["i32 1"]))
+
+
+def give_way() -> None:
+    _libc("sched_yield")
+
+
+def start_thread(handle: Pointer, function: str, argument: Number) -> Val:
+    """Gives whether it started."""
+    return _libc("pthread_create", handle, 0, Val(f"ptrtoint (ptr @{function} to i64)", I64), argument).eq(0)
+
+
+def prepare_sleeper(sleeper: Pointer) -> None:
+    _libc("pthread_mutex_init", sleeper, 0)
+    _libc("pthread_cond_init", sleeper + _CONDITION, 0)
+
+
+def lock(sleeper: Pointer) -> None:
+    _libc("pthread_mutex_lock", sleeper)
+
+
+def unlock(sleeper: Pointer) -> None:
+    _libc("pthread_mutex_unlock", sleeper)
+
+
+def sleep(sleeper: Pointer) -> None:
+    _libc("pthread_cond_wait", sleeper + _CONDITION, sleeper)
+
+
+def wake(sleeper: Pointer) -> None:
+    _libc("pthread_cond_signal", sleeper + _CONDITION)
+
+
+class OtherCores:
+    """The cores that the calling thread may run on, less the one that it is on."""
+
+    def __init__(self, otherwise: int) -> None:
+        """`count` is `otherwise` where the system does not tell. `signature` changes when the cores do."""
+        self.count, self.signature = literal(otherwise), literal(0)
+        if not _is_linux():
+            return
+        self._mask = mask = Pointer.on_stack(I64, _MASK_WORDS)
+        mask.store(literal(-1, I64, _MASK_WORDS))
+        _libc("sched_getaffinity", 0, 8 * _MASK_WORDS, mask)
+        own = _libc("sched_getcpu").to(I64) & (64 * _MASK_WORDS - 1)
+        mask[own >> 6] = mask[own >> 6] & ~(literal(1) << (own & 63))
+        count, signature = Variable(0), Variable(0)
+        for word in loop(_MASK_WORDS):
+            count.set(count.get() + intrinsic("ctpop", mask[word]))
+            signature.set(signature.get() * 1000003 + mask[word])
+        self.count, self.signature = count.get(), signature.get()
+
+    def confine(self, thread: Val) -> None:
+        if _is_linux():
+            _libc("pthread_setaffinity_np", thread, 8 * _MASK_WORDS, self._mask)
