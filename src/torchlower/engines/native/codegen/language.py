@@ -22,7 +22,6 @@ from torchlower.ir import DType
 from torchlower.ir.types import integer_type
 
 BOOL, U8, I32, I64, F32, F64 = DType.BOOL, DType.U8, DType.I32, DType.I64, DType.F32, DType.F64
-Number: TypeAlias = "Val | int | float"
 _NATIVE_FLOATS = {F32: "float", F64: "double"}  # a narrower float is held as its bits
 
 
@@ -235,6 +234,9 @@ class Val:
 
     def lane(self, position: int) -> Val:
         return current().pure(f"extractelement {self}, i32 {position}", self.dtype, 1, self)
+
+
+Number: TypeAlias = Val | int | float
 
 
 def literal(number: Any, dtype: DType = I64, lanes: int = 1) -> Val:

@@ -1,0 +1,77 @@
+"""Runs IR graphs on the native engine, with an unreadable page beside every buffer."""
+
+import ctypes
+import mmap
+
+import numpy as np
+import pytest
+
+from torchlower.engines.native import legalize
+from torchlower.engines.native.processor import describe
+from torchlower.engines.native.runtime import executable
+from torchlower.passes.pipeline import run_pipeline
+from torchlower.tensors import to_array, to_tensor
+
+_libc = ctypes.CDLL(None)
+_libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def on_cpus(*names):
+    cpus = [pytest.param(x, marks=pytest.mark.skipif(not describe(x).runs_here, reason=f"needs {x}")) for x in names]
+    return pytest.mark.parametrize("cpu", cpus)
+
+
+def guarded(size, at_end):
+    """Bytes of garbage that touch one guard page, and are less than a page from another."""
+    inner = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * mmap.PAGESIZE), np.uint8)
+    memory[:] = 0xFF
+    for offset in (0, mmap.PAGESIZE + inner):
+        assert _libc.mprotect(memory.ctypes.data + offset, mmap.PAGESIZE, 0) == 0
+    start = mmap.PAGESIZE + (inner - size if at_end else 0)
+    return memory[start:]
+
+
+class GuardedWorkspace(executable.Workspace):
+    def __init__(self, at_end):
+        super().__init__()
+        blocks = []
+
+        def allocate(holding, size):
+            blocks.append(guarded(size, at_end))
+            holding[0] = blocks[-1].ctypes.data
+
+        self.callbacks = [
+            ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_int64), ctypes.c_int64)(allocate),
+            ctypes.CFUNCTYPE(None, ctypes.c_int64)(lambda _: None),
+        ]
+        self.words[2:] = [ctypes.cast(callback, ctypes.c_void_p).value for callback in self.callbacks]
+
+    def __del__(self):
+        pass
+
+
+def build(graph, cpu="host", donated=None, winograd=True, isolated=False):
+    graph = run_pipeline(legalize.pipeline(), graph)
+    return executable.NativeExecutable(graph, describe(cpu), donated or {}, winograd, isolated=isolated)
+
+
+def call(compiled, arrays):
+    return [to_array(result) for result in compiled([to_tensor(array) for array in arrays])]
+
+
+def call_guarded(compiled, arrays, at_end):
+    """`compiled` is isolated, so that each of its buffers is an allocation."""
+
+    def placed(array):
+        copy = guarded(array.nbytes, at_end)[: array.nbytes].view(array.dtype).reshape(array.shape)
+        copy[...] = array
+        return copy
+
+    def empty(shape, dtype, device):
+        return to_tensor(placed(to_array(allocate(shape, dtype=dtype, device=device))))
+
+    allocate, compiled.workspaces = executable.torch.empty, [GuardedWorkspace(at_end)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(executable.torch, "empty", empty)
+        return call(compiled, [placed(np.asarray(array)) for array in arrays])
