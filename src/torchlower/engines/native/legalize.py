@@ -79,16 +79,24 @@ def _narrow_product(node: Node, operands: list[Value]) -> Replacement:
         return None
     (a, b), batch, summed, dtype = operands, node["batch"], node["contract"], node["dtype"]
     rows, columns = (free_axes(x.rank, batch[side], summed[side]) for side, x in enumerate(operands))
-    height, width, depth = (math.prod(sizes_of(x)[axis].high for axis in axes) for x, axes in ((a, rows), (b, columns), (a, summed[0])))
+    height, width, depth = (
+        math.prod(sizes_of(x)[axis].high for axis in axes) for x, axes in ((a, rows), (b, columns), (a, summed[0]))
+    )
     lead, rank = len(batch[0]), node.result.rank
     if width >= _FEW_COLUMNS and depth > 1:
         if b.produced_by("constant") or not a.produced_by("constant") or height < _THIN:
             return None
         turned = emit("dot_general", b, a, batch=batch[::-1], contract=summed[::-1], dtype=dtype)
-        return ops.transpose(turned, [*range(lead), *range(lead + len(columns), rank), *range(lead, lead + len(columns))])
+        return ops.transpose(
+            turned, [*range(lead), *range(lead + len(columns), rank), *range(lead, lead + len(columns))]
+        )
     shape, inner = (*node.result.shape, *(a.shape[axis] for axis in summed[0])), range(rank, rank + len(summed[0]))
     factors = [
-        ops.broadcast_in(ops.transpose(ops.convert(x, dtype.compute), [*batch[side], *free, *summed[side]]), shape, [*range(lead), *range(first, first + len(free)), *inner])
+        ops.broadcast_in(
+            ops.transpose(ops.convert(x, dtype.compute), [*batch[side], *free, *summed[side]]),
+            shape,
+            [*range(lead), *range(first, first + len(free)), *inner],
+        )
         for side, (x, free, first) in enumerate([(a, rows, lead), (b, columns, lead + len(rows))])
     ]
     return ops.convert(ops.reduce(factors[0] * factors[1], "add", inner), dtype)
@@ -105,7 +113,10 @@ def split_reductions(graph: Graph) -> Graph:
         order = [axis for axis in layouts[node.operands[0]] if x.shape[axis] != 1]
         reduced = [axis for axis in order if axis in node["axes"]]
         kept = max((at for at, axis in enumerate(order) if axis not in reduced), default=-1)
-        outer, run = [axis for axis in order[: kept + 1] if axis in reduced], math.prod(lengths[axis] for axis in order[kept + 1 :])
+        outer, run = (
+            [axis for axis in order[: kept + 1] if axis in reduced],
+            math.prod(lengths[axis] for axis in order[kept + 1 :]),
+        )
         tasks = as_index(node.result.numel).estimate // (1 if run > 1 else _SHORT_RUN)
         if outer and 1 < run < _SHORT_RUN:
             first = outer[-1:]
@@ -129,7 +140,11 @@ def _in_parts(x: Value, combiner: str, axes: tuple[int, ...], axis: int) -> Valu
     parts = ops.unflatten(ops.narrow(x, axis, 0, whole), axis, (count, whole // count))
     partial = ops.reduce(parts, combiner, [each + (each >= axis) for each in axes], keepdim=True)
     total = ops.reduce(ops.squeeze(partial, axis + 1), combiner, axes)
-    return total if whole == size else ops.combine(combiner, total, ops.reduce(ops.narrow(x, axis, whole, size - whole), combiner, axes))
+    return (
+        total
+        if whole == size
+        else ops.combine(combiner, total, ops.reduce(ops.narrow(x, axis, whole, size - whole), combiner, axes))
+    )
 
 
 def effects_first(graph: Graph) -> Graph:

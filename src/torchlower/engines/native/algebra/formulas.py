@@ -103,7 +103,9 @@ def window_starts(x: Value, starts: Sequence[Value], shape: Shape, read: Read) -
 
 def _dynamic_slice(node: Node, position: Position, read: Read) -> Expr:
     x, *starts = node.operands
-    return read(x, [start + at for start, at in zip(window_starts(x, starts, node["shape"], read), position, strict=True)])
+    return read(
+        x, [start + at for start, at in zip(window_starts(x, starts, node["shape"], read), position, strict=True)]
+    )
 
 
 def _gather(node: Node, position: Position, read: Read) -> Expr:
@@ -115,7 +117,9 @@ def _gather(node: Node, position: Position, read: Read) -> Expr:
     use = Use(is_guarded=has_elements is not TRUE)
 
     def element() -> Expr:
-        found = [clamp(as_position(read(i, position[:rank], use)), n - 1) for i, n in zip(indices, lengths, strict=True)]
+        found = [
+            clamp(as_position(read(i, position[:rank], use)), n - 1) for i, n in zip(indices, lengths, strict=True)
+        ]
         return read(x, [*found, *position[rank:]], use)
 
     return choice(has_elements, element, lambda: constant(0, x.dtype))
@@ -128,7 +132,9 @@ def _concatenate(node: Node, position: Position, read: Read) -> Expr:
     def among(first: int, end: int) -> Expr:
         if end - first > 1:
             middle = (first + end) // 2
-            return choice(less(position[axis], starts[middle]), lambda: among(first, middle), lambda: among(middle, end))
+            return choice(
+                less(position[axis], starts[middle]), lambda: among(first, middle), lambda: among(middle, end)
+            )
         length = as_index(parts[first].shape[axis])
         inside = [*position[:axis], ZERO if length == 1 else position[axis] - starts[first], *position[axis + 1 :]]
         return read(parts[first], inside, Use(share=length.estimate / max(total.estimate, 1), is_guarded=True))

@@ -45,7 +45,6 @@ from torchlower.engines.native.codegen.language import (
     select,
     smaller,
     strips,
-    when,
 )
 from torchlower.engines.native.codegen.narrow_floats import is_narrow
 from torchlower.engines.native.codegen.operations import convert, operate
@@ -217,7 +216,9 @@ class Kernel(Function):
                 return self.index(expr.at, point)
             case "load":
                 lanes, mask = (point.lanes, point.mask) if point.along in expr.variables else (1, None)
-                return self._address(self.reading(expr.detail), expr.detail, expr.at, point).load(lanes, mask, is_constant=True)
+                return self._address(self.reading(expr.detail), expr.detail, expr.at, point).load(
+                    lanes, mask, is_constant=True
+                )
             case "choice":
                 return self._choose(expr, point)
             case "reduce":
@@ -260,7 +261,9 @@ class Kernel(Function):
         """Each lane has a result of its own if the point is a vector. Otherwise the lanes share one's work."""
         (combiner, loops), (element,) = expr.detail, expr.operands
         shares_work = point.along is None and loops[-1].extent.high > 2
-        lanes = vector_width(loops[-1].extent, self.processor.lanes(), _UNROLLED_REDUCTION) if shares_work else point.lanes
+        lanes = (
+            vector_width(loops[-1].extent, self.processor.lanes(), _UNROLLED_REDUCTION) if shares_work else point.lanes
+        )
         terms = product(var.extent for var in loops)
         is_long = terms.high > _LONGEST_SINGLE_SUM * (lanes if shares_work else 1)
         dtype = F64 if combiner == "add" and expr.dtype.compute is F32 and is_long else expr.dtype.compute

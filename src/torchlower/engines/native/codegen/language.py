@@ -293,7 +293,11 @@ def across(vector: Val, combine: Callable[[Val, Val], Val]) -> Val:
 
 
 def any_lane(mask: Val) -> Val:
-    return mask if mask.lanes == 1 else current().pure(declared("llvm.vector.reduce.or", "i1", [mask], mask), BOOL, 1, mask)
+    return (
+        mask
+        if mask.lanes == 1
+        else current().pure(declared("llvm.vector.reduce.or", "i1", [mask], mask), BOOL, 1, mask)
+    )
 
 
 def mangled(x: Val) -> str:

@@ -48,7 +48,13 @@ def is_attention(node: Node) -> bool:
     has_heads = all(type(width) is int and 0 < width <= _WIDEST_HEAD for width in (q.shape[-1], v.shape[-1]))
     is_plain = q.dtype in (DType.F32, DType.F64) and q.dtype is k.dtype is v.dtype is node.results[0].dtype
     is_shaped = node.results[0].shape[:-1] == q.shape[:-1] and k.shape[-2] == v.shape[-2] and q.shape[-1] == k.shape[-1]
-    return has_heads and is_plain and is_shaped and isinstance(node["attributes"]["scale"], float | int | None) and len(mask) < 2
+    return (
+        has_heads
+        and is_plain
+        and is_shaped
+        and isinstance(node["attributes"]["scale"], float | int | None)
+        and len(mask) < 2
+    )
 
 
 class Attention(Template):
@@ -99,8 +105,8 @@ class Attention(Template):
                 (dtype, most_rows),
                 (dtype, most_rows),
             )
-            for row in range(rows):
-                weight_rows[row] = (scores + row * score_stride).address
+            for i in range(rows):
+                weight_rows[i] = (scores + i * score_stride).address
             for unit in kernel.units(*self.heads, block):
                 first_tile, end_tile = share(unit.values[block], size(block.extent), size(tiles))
                 first, end = (share(number, size(tiles), size(queries))[0] for number in (first_tile, end_tile))
@@ -109,30 +115,78 @@ class Attention(Template):
                     count = smaller(end_key - start, _KEYS_PER_BLOCK)
                     for j in loop(0, count, scoring.width):
                         panel = packed_keys + j // scoring.width * key_panel
-                        pack(kernel, scoring, key_element, unit, (self.feature, literal(0), size(depth)), (self.key, start + j), panel)
+                        pack(
+                            kernel,
+                            scoring,
+                            key_element,
+                            unit,
+                            (self.feature, literal(0), size(depth)),
+                            (self.key, start + j),
+                            panel,
+                        )
                     for j in loop(value_panels):
                         panel = packed_values + j * value_panel
-                        pack(kernel, mixing, value_element, unit, (self.key, start, count), (self.output, j * mixing.width), panel)
+                        pack(
+                            kernel,
+                            mixing,
+                            value_element,
+                            unit,
+                            (self.key, start, count),
+                            (self.output, j * mixing.width),
+                            panel,
+                        )
                     for number in loop(first_tile, end_tile):
                         top, bottom = share(number, size(tiles), size(queries))
                         height, heights = bottom - top, scoring.heights(queries)
                         seen = larger(smaller(count, bottom - start), 0) if self.causal else count
                         for row in loop(height):
                             offset = self.queries.offset([*(var.index for var in (*self.heads, self.query)), ZERO])
-                            table[row] = (kernel.reading(self.queries.buffer) + size(offset, unit.at(self.query, top + row))).address
+                            table[row] = (
+                                kernel.reading(self.queries.buffer) + size(offset, unit.at(self.query, top + row))
+                            ).address
                         for j in loop(0, seen, scoring.width):
                             panel = packed_keys + j // scoring.width * key_panel
-                            scoring.multiply(height, heights, table, panel, size(depth), scores + j, stride=score_stride)
+                            scoring.multiply(
+                                height, heights, table, panel, size(depth), scores + j, stride=score_stride
+                            )
                         for row in loop(top, bottom):
                             state = largest + (row - first), totals + (row - first), sums + (row - first) * sum_stride
-                            self._weigh(kernel, unit.at(self.query, row), scores + (row - top) * score_stride, start, seen, *state, sum_stride)
+                            self._weigh(
+                                kernel,
+                                unit.at(self.query, row),
+                                scores + (row - top) * score_stride,
+                                start,
+                                seen,
+                                *state,
+                                sum_stride,
+                            )
                         for j in loop(value_panels):
                             own = sums + (top - first) * sum_stride + j * mixing.width
-                            mixing.multiply(height, heights, weight_rows, packed_values + j * value_panel, seen, own, stride=sum_stride, adds=start)
+                            mixing.multiply(
+                                height,
+                                heights,
+                                weight_rows,
+                                packed_values + j * value_panel,
+                                seen,
+                                own,
+                                stride=sum_stride,
+                                adds=start,
+                            )
                 for row in loop(end - first):
-                    self._finish(kernel, unit.at(self.query, first + row), largest[row], totals[row], sums + row * sum_stride, *epilogues)
+                    self._finish(
+                        kernel,
+                        unit.at(self.query, first + row),
+                        largest[row],
+                        totals[row],
+                        sums + row * sum_stride,
+                        *epilogues,
+                    )
         flops = product([2, heads, queries, keys, depth + outputs]) // (2 if self.causal else 1)
-        return [kernel.launch(Description("attention", flops), flops.estimate / 32 / max((heads * block.extent).estimate, 1))]
+        return [
+            kernel.launch(
+                Description("attention", flops), flops.estimate / 32 / max((heads * block.extent).estimate, 1)
+            )
+        ]
 
     def _bias(self) -> Expr | None:
         if not self.mask:
@@ -140,7 +194,18 @@ class Attention(Template):
         element = self.mask[0](self._position(self.node.operands[3], self.query, self.key))
         return element if element.dtype.is_bool else converted(element, self.dtype)
 
-    def _weigh(self, kernel: Kernel, row: Point, scores: Pointer, start: Val, count: Val, largest: Pointer, total: Pointer, sums: Pointer, width: int) -> None:
+    def _weigh(
+        self,
+        kernel: Kernel,
+        row: Point,
+        scores: Pointer,
+        start: Val,
+        count: Val,
+        largest: Pointer,
+        total: Pointer,
+        sums: Pointer,
+        width: int,
+    ) -> None:
         """Turns one row of scores into weights. A NaN is left out of the largest score, but spoils the total."""
         lanes, bias = kernel.processor.lanes(self.dtype), self._bias()
         own = larger(smaller(count, row.values[self.query] + 1 - start), 0) if self.causal else count
@@ -169,11 +234,13 @@ class Attention(Template):
             with when(start > 0):
                 fading = exp_of_nonpositive(largest[0] - shift)
                 weights.set(fma(total[0], fading, weights.get()))
-                for j in range(0, width, lanes):
-                    (sums + j).store((sums + j).load(lanes) * fading)
+                for vector in (sums + i for i in range(0, width, lanes)):
+                    vector.store(vector.load(lanes) * fading)
         largest[0], total[0] = peak, weights.get()
 
-    def _finish(self, kernel: Kernel, row: Point, largest: Val, total: Val, sums: Pointer, *epilogues: Epilogue | None) -> None:
+    def _finish(
+        self, kernel: Kernel, row: Point, largest: Val, total: Val, sums: Pointer, *epilogues: Epilogue | None
+    ) -> None:
         position, (output, log_total) = [var.index for var in (*self.heads, self.query)], epilogues
         total = select(total.eq(0), 1, total)
         if output:

@@ -39,10 +39,17 @@ class Depthwise(Template):
         *rows, columns = window = node.operands[1].shape[:-2]
         longest = module.processor.registers // 2 - 2
         length = min(longest, 8) if not width.known else -(-width.known // -(-width.known // longest))
-        outer, strip, channel, row = [*map(Var, lead)], Var(ceil_div(width, length)), Var(channels), Var(math.prod(rows))
+        outer, strip, channel, row = (
+            [*map(Var, lead)],
+            Var(ceil_div(width, length)),
+            Var(channels),
+            Var(math.prod(rows)),
+        )
         first = maximum(minimum(strip.index * length, width - length), 0)  # the last strip overlaps the one before it
         stride, dilation, (low, _) = (node[name][-1] for name in ("strides", "dilations", "padding"))
-        axes = zip(outer[1:], unflatten(row.index, rows), node["strides"], node["dilations"], node["padding"], strict=False)
+        axes = zip(
+            outer[1:], unflatten(row.index, rows), node["strides"], node["dilations"], node["padding"], strict=False
+        )
         above = [var.index * step + tap * spread - pair[0] for var, tap, step, spread, pair in axes]
         _, *heights, input_width, _ = sizes_of(node.operands[0])
         has_row = TRUE
@@ -56,7 +63,10 @@ class Depthwise(Template):
 
             def input_pixel(column: Index, point: Point) -> Pointer:
                 offset = self.x.offset([outer[0].index, *above, column, ZERO])
-                pixel, is_inside = kernel.reading(self.x.buffer) + kernel.index(offset, point), within(column, input_width)
+                pixel, is_inside = (
+                    kernel.reading(self.x.buffer) + kernel.index(offset, point),
+                    within(column, input_width),
+                )
                 if is_inside is TRUE:
                     return pixel
                 zeros = kernel.reading(self.zeros).address
@@ -68,10 +78,18 @@ class Depthwise(Template):
                     for number in loop(math.prod(rows)):
                         at = point.first_lane.at(row, number)
                         for _ in filter(None, branches(kernel.evaluate(has_row, at))):
-                            taps = [self.weights.offset([*unflatten(row.index, rows), ZERO + tap, ZERO, channel.index]) for tap in range(columns)]
-                            weights = [(kernel.reading(self.weights.buffer) + kernel.index(tap, at)).load(lanes, point.mask) for tap in taps]
+                            taps = [
+                                self.weights.offset([*unflatten(row.index, rows), ZERO + tap, ZERO, channel.index])
+                                for tap in range(columns)
+                            ]
+                            weights = [
+                                (kernel.reading(self.weights.buffer) + kernel.index(tap, at)).load(lanes, point.mask)
+                                for tap in taps
+                            ]
                             for shift, uses in sorted(readers.items()):
-                                x = (input_pixel(first * stride + shift, at) + at.values[channel]).load(lanes, point.mask)
+                                x = (input_pixel(first * stride + shift, at) + at.values[channel]).load(
+                                    lanes, point.mask
+                                )
                                 for pixel, tap in uses:
                                     sums[pixel].set(fma(x, weights[tap], sums[pixel].get()))
                     for pixel, total in enumerate(sums):

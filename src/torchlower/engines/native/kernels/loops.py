@@ -36,12 +36,14 @@ def write_loops(module: Module, loops: Sequence[Var], expr: Expr, *, in_order: b
         launch.overwritable = {x.detail for x in loads} - {x.detail for x in loads if x.at != expr.at}
         source, target = expr.operands[0], expr.detail[0]
         is_whole = product(var.extent for var in loops) == target.count
-        launch.is_copy = source.op == "load" and source.at == expr.at and source.detail.count == target.count and is_whole
+        launch.is_copy = (
+            source.op == "load" and source.at == expr.at and source.detail.count == target.count and is_whole
+        )
     return [*launches, launch]
 
 
 def _tabulate(module: Module, loops: list[Var], expr: Expr) -> tuple[list[Launch], Expr]:
-    """A gather that the outer loops repeat, such as that of a group's mean for each channel, is done once beforehand."""
+    """A gather that the outer loops repeat, such as of a group's mean for each channel, is done once beforehand."""
     launches, tables = [], {}
     for x in rare_loads(expr, loops):
         if x.at.stride(loops[-1]) is None:
@@ -77,7 +79,9 @@ def _straight(kernel: Kernel, loops: list[Var], expr: Expr, along: Var | None, c
     registers = 4 if any(along in x.variables for x in reductions) else 1  # so that several sums are in flight
     lanes = vector_width(along.extent, kernel.processor.lanes(), registers) if along else 1
 
-    def inside(variables: Sequence[Var], point: Point, start: Number = 0, stop: Number | None = None) -> Iterator[Point]:
+    def inside(
+        variables: Sequence[Var], point: Point, start: Number = 0, stop: Number | None = None
+    ) -> Iterator[Point]:
         if not variables:
             yield point
         elif (var := variables[0]) is along:
@@ -123,7 +127,9 @@ def _transposed(kernel: Kernel, loops: list[Var], expr: Expr, across: Var, cost:
         mask = None if last.extent % side == 0 else first_lanes(width, side)
         for point in kernel.vectors(across, unit, side, start, smaller(start + 4 * side, kernel.index(across.extent))):
             for row in loop(width):
-                (computed + row * side).store(kernel.evaluate(expr.operands[0], point.at(last, first + row)).splat(side))
+                (computed + row * side).store(
+                    kernel.evaluate(expr.operands[0], point.at(last, first + row)).splat(side)
+                )
             transpose(computed, side, turned, side)
             for row in loop(smaller(kernel.index(across.extent) - point.values[across], side)):
                 target = unit.at(across, point.values[across] + row).vector(last, first, side, mask)

@@ -46,10 +46,14 @@ class Scan(Template):
         with Kernel(module, "scan") as kernel:
             for unit in kernel.units(*(var for var in axes if var not in (scanned, beside)), band):
                 start = unit.values[band] * lanes
-                for column in kernel.vectors(beside, unit, lanes, start, smaller(start + lanes, kernel.index(beside.extent))):
+                for column in kernel.vectors(
+                    beside, unit, lanes, start, smaller(start + lanes, kernel.index(beside.extent))
+                ):
                     total = Variable(identity(combiner, wide, lanes))
                     for point in kernel.nest([scanned], column):
-                        total.set(operate(combiner, wide, [total.get(), convert(kernel.evaluate(element, point), wide)]))
+                        total.set(
+                            operate(combiner, wide, [total.get(), convert(kernel.evaluate(element, point), wide)])
+                        )
                         epilogue(kernel, point, convert(total.get(), dtype))
         return [kernel.launch(Description("scan"), 4 * scanned.extent.estimate)]
 
@@ -77,7 +81,9 @@ def _write_merge_sort(module: Module) -> Function:
                 left, right = Variable(start), Variable(middle)
                 for place in loop(start, end):
                     i, j = left.get(), right.get()
-                    takes_right = (j < end) & ((i >= middle) | (old[smaller(j, end - 1) * 2] < old[smaller(i, end - 1) * 2]))
+                    takes_right = (j < end) & (
+                        (i >= middle) | (old[smaller(j, end - 1) * 2] < old[smaller(i, end - 1) * 2])
+                    )
                     (new + place * 2).store((old + select(takes_right, j, i) * 2).load(2))
                     left.set(i + (~takes_right).to(I64))
                     right.set(j + takes_right.to(I64))

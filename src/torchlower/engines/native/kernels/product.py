@@ -11,7 +11,17 @@ import numpy as np
 from torchlower.engines.native.algebra.buffers import Buffer, Place, constant_buffer
 from torchlower.engines.native.algebra.expressions import TRUE, Expr, both, load, within
 from torchlower.engines.native.algebra.formulas import Position, converted, sizes_of
-from torchlower.engines.native.algebra.index import ONE, ZERO, Index, Var, ceil_div, maximum, minimum, product, unflatten
+from torchlower.engines.native.algebra.index import (
+    ONE,
+    ZERO,
+    Index,
+    Var,
+    ceil_div,
+    maximum,
+    minimum,
+    product,
+    unflatten,
+)
 from torchlower.engines.native.codegen.kernel import Kernel, Point
 from torchlower.engines.native.codegen.language import I32, I64, Module, Number, Val, branches, literal, loop, select
 from torchlower.engines.native.codegen.operations import convert
@@ -75,7 +85,13 @@ class Product(Template):
         depth = max((self.tap.extent * self.k.extent).estimate, 1)
         room = processor.cache_bytes // 3 // (tile.rows * tile.dtype.numpy.itemsize * max(self.k.extent.estimate, 1))
         weights_stay = not packs and depth * self.n.extent.estimate * 4 <= processor.cache_bytes // 4
-        tallest = _SHORT_BLOCK if weights_stay else _TALLEST_BLOCK if packs else min(max(room, 2 * _SHORT_BLOCK), _TALLEST_BLOCK)
+        tallest = (
+            _SHORT_BLOCK
+            if weights_stay
+            else _TALLEST_BLOCK
+            if packs
+            else min(max(room, 2 * _SHORT_BLOCK), _TALLEST_BLOCK)
+        )
         if columns.known is not None and columns.known % processor.cores == 0:
             return ceil_div(tiles, tallest)
         wanted = ceil_div(processor.cores * (2 if packs else _UNITS_PER_CORE), maximum(columns, 1))
@@ -99,14 +115,25 @@ class Product(Template):
             table, sums, packed = kernel.scratch(
                 (I64, min(taps.high, _DEEPEST) * tile.rows),
                 (self.dtype, tile_sums * (1 if passes == 1 else _TALLEST_BLOCK)),
-                (self.dtype, 0 if weights is not None else (min((taps * depth).high, _DEEPEST) + tile.lanes) * tile.width),
+                (
+                    self.dtype,
+                    0 if weights is not None else (min((taps * depth).high, _DEEPEST) + tile.lanes) * tile.width,
+                ),
             )
             for unit in kernel.units(self.batch, block, panel):
                 first_tile, end_tile = share(unit.values[block], size(block.extent), size(tiles))
                 first_column = unit.values[panel] * tile.width
                 for sweep in loop(size(passes)):
-                    first_tap, end_tap = (literal(0), size(taps)) if tap_passes == 1 else share(sweep // size(depth_passes), size(tap_passes), size(taps))
-                    first_k, end_k = (literal(0), size(depth)) if depth_passes == 1 else share(sweep % size(depth_passes), size(depth_passes), size(depth))
+                    first_tap, end_tap = (
+                        (literal(0), size(taps))
+                        if tap_passes == 1
+                        else share(sweep // size(depth_passes), size(tap_passes), size(taps))
+                    )
+                    first_k, end_k = (
+                        (literal(0), size(depth))
+                        if depth_passes == 1
+                        else share(sweep % size(depth_passes), size(depth_passes), size(depth))
+                    )
                     top, length = first_tap * size(depth) + first_k, (end_tap - first_tap) * (end_k - first_k)
                     if weights is None:
                         right, deep = packed, Var(taps * depth)
@@ -119,22 +146,39 @@ class Product(Template):
                         first_row, end_row = share(number, size(tiles), size(rows))
                         own = sums if passes == 1 else sums + (number - first_tile) * tile_sums
                         for row in loop(end_row - first_row):
-                            self._find_row(kernel, unit.at(self.m, first_row + row), table + row, tile, first_tap, end_tap, first_k)
+                            self._find_row(
+                                kernel, unit.at(self.m, first_row + row), table + row, tile, first_tap, end_tap, first_k
+                            )
                         ahead = weights is not None and tile.prefetch(
-                            right + length * tile.width, length, number - first_tile, end_tile - first_tile, (tiles // maximum(block.extent, 1)).estimate
+                            right + length * tile.width,
+                            length,
+                            number - first_tile,
+                            end_tile - first_tile,
+                            (tiles // maximum(block.extent, 1)).estimate,
                         )
                         tile.multiply(
-                            end_row - first_row, tile.heights(rows), table, right, end_k - first_k, own,
-                            taps=end_tap - first_tap, adds=sweep, ahead=ahead or None,
+                            end_row - first_row,
+                            tile.heights(rows),
+                            table,
+                            right,
+                            end_k - first_k,
+                            own,
+                            taps=end_tap - first_tap,
+                            adds=sweep,
+                            ahead=ahead or None,
                         )
                         for _ in filter(None, branches(literal(True) if passes == 1 else sweep.eq(size(passes - 1)))):
                             self._finish(kernel, unit, tile, own, first_row, end_row, first_column, epilogue)
         flops = product([2, self.batch.extent, rows, taps, depth, columns])
         units = max((self.batch.extent * block.extent * panel.extent).estimate, 1)
-        work = product([self.batch.extent, maximum(rows, tile.rows), taps * depth + 8, panel.extent, tile.vectors]).estimate
+        work = product(
+            [self.batch.extent, maximum(rows, tile.rows), taps * depth + 8, panel.extent, tile.vectors]
+        ).estimate
         return [kernel.launch(Description(self.kind, flops), work / 2 / units)]
 
-    def _find_row(self, kernel: Kernel, point: Point, table: Pointer, tile: Tile, first_tap: Val, end_tap: Val, first_k: Val) -> None:
+    def _find_row(
+        self, kernel: Kernel, point: Point, table: Pointer, tile: Tile, first_tap: Val, end_tap: Val, first_k: Val
+    ) -> None:
         position, is_inside = self.left_row()
         source = kernel.reading(self.left.buffer) + first_k
         taps: Iterable[Number] = loop(first_tap, end_tap)
@@ -150,7 +194,17 @@ class Product(Template):
     def _zeros(self) -> Buffer:
         return self.operands.zeros(self.dtype, min(self.k.extent.high, _DEEPEST))
 
-    def _finish(self, kernel: Kernel, unit: Point, tile: Tile, sums: Pointer, first_row: Val, end_row: Val, first_column: Val, epilogue: Epilogue) -> None:
+    def _finish(
+        self,
+        kernel: Kernel,
+        unit: Point,
+        tile: Tile,
+        sums: Pointer,
+        first_row: Val,
+        end_row: Val,
+        first_column: Val,
+        epilogue: Epilogue,
+    ) -> None:
         remaining = kernel.index(self.n.extent) - first_column
         for is_full in fullness(self.n.extent, remaining, tile.width):
             for row in loop(end_row - first_row):
@@ -178,23 +232,35 @@ class Dot(Product):
         self.axes = [(batch, tuple(free_axes(x.rank, batch, summed)), summed) for x, batch, summed in sides]
         self.batches, self.rows, self.depths = (_lengths(a, axes) for axes in self.axes[0])
         self.columns, self.form = _lengths(b, self.axes[1][1]), self.axes[1]
-        super().__init__(node, operands, product(self.batches), product(self.rows), ONE, product(self.depths), product(self.columns))
+        super().__init__(
+            node, operands, product(self.batches), product(self.rows), ONE, product(self.depths), product(self.columns)
+        )
         self.left = operands.contiguous(a, node["contract"][0], self.dtype)
         self.weights = operands.constant(b)
         if self.weights is None:
             self.right = operands.elements(b, once=self.m.extent.high <= 4 * _TALLEST_BLOCK)
 
     def left_row(self) -> tuple[Position, Expr]:
-        digits = unflatten(self.batch.index, self.batches), unflatten(self.m.index, self.rows), [ZERO] * len(self.depths)
+        digits = (
+            unflatten(self.batch.index, self.batches),
+            unflatten(self.m.index, self.rows),
+            [ZERO] * len(self.depths),
+        )
         return _placed(self.node.operands[0].rank, *zip(self.axes[0], digits, strict=True)), TRUE
 
     def right_element(self, depth: Index) -> Expr:
-        digits = unflatten(self.batch.index, self.batches), unflatten(self.n.index, self.columns), unflatten(depth, self.depths)
+        digits = (
+            unflatten(self.batch.index, self.batches),
+            unflatten(self.n.index, self.columns),
+            unflatten(depth, self.depths),
+        )
         return self.right(_placed(self.node.operands[1].rank, *zip(self.axes[1], digits, strict=True)))
 
     def right_matrices(self, array: np.ndarray) -> np.ndarray:
         batch, free, summed = self.axes[1]
-        return array.transpose(*batch, *summed, *free).reshape([var.extent.estimate for var in (self.batch, self.k, self.n)])
+        return array.transpose(*batch, *summed, *free).reshape(
+            [var.extent.estimate for var in (self.batch, self.k, self.n)]
+        )
 
     def result_position(self) -> Position:
         groups = zip((self.batch, self.m, self.n), (self.batches, self.rows, self.columns), strict=True)
@@ -214,7 +280,9 @@ class Convolution(Product):
         # Without padding, the taps along the last axis lie side by side and make one long tap.
         is_run = groups == 1 and node["dilations"][-1] == 1 and node["padding"][-1] == (0, 0)
         self.window, depth = (window[:-1], window[-1] * inputs) if is_run else (window, inputs)
-        super().__init__(node, operands, ONE * groups, product(self.pixels), product(self.window), depth, outputs // groups)
+        super().__init__(
+            node, operands, ONE * groups, product(self.pixels), product(self.window), depth, outputs // groups
+        )
         self.left = operands.contiguous(x, [x.rank - 2, x.rank - 1] if depth != inputs else [x.rank - 1], self.dtype)
         self.weights = operands.constant(weights)
         if self.weights is None:

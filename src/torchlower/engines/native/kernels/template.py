@@ -29,7 +29,7 @@ class Operands(Protocol):
         """What a row in the padding is read from."""
 
     def contiguous(self, value: Value, axes: Sequence[int], dtype: DType) -> Place:
-        """The value in memory, with the elements along `axes` side by side in that order. It is copied if it must be."""
+        """The value in memory, with the elements along `axes` side by side in that order. It may be a copy."""
 
     def elements(self, value: Value, *, once: bool = False) -> Elements:
         """Formulas for the value's elements, for use in `write`. If each is read `once`, it need not be stored."""

@@ -89,13 +89,23 @@ class Tile:
 
         `rows` holds `self.rows` addresses for each of the taps, which follow one another in the panel.
         """
-        arguments = [rows.address, panel.address, depth, sums.address, self.width if stride is None else stride, taps, adds]
+        arguments = [
+            rows.address,
+            panel.address,
+            depth,
+            sums.address,
+            self.width if stride is None else stride,
+            taps,
+            adds,
+        ]
         arguments += [ahead.start.address, ahead.step] if ahead else [0, 0]
         for matches in branches(literal(True) if len(heights) == 1 else as_val(height).eq(heights[0])):
             if matches:
                 call(current().module.helper(_write_tile, self, heights[0], ahead.lines if ahead else 0), *arguments)
             else:
-                self.multiply(height, heights[1:], rows, panel, depth, sums, stride=stride, taps=taps, adds=adds, ahead=ahead)
+                self.multiply(
+                    height, heights[1:], rows, panel, depth, sums, stride=stride, taps=taps, adds=adds, ahead=ahead
+                )
 
     def prefetch(self, following: Pointer, depth: Number, tile: Val, tiles: Number, fewest_tiles: int) -> "Prefetch":
         """While `tiles` pass over one panel, each fetches its share of the one that is `following`."""
@@ -152,7 +162,13 @@ def pack_constant(matrices: np.ndarray, width: int, panels: np.ndarray) -> None:
 
 
 def pack(
-    kernel: Kernel, tile: Tile, element: Expr, point: Point, rows: tuple[Var, Val, Val], columns: tuple[Var, Val], panel: Pointer
+    kernel: Kernel,
+    tile: Tile,
+    element: Expr,
+    point: Point,
+    rows: tuple[Var, Val, Val],
+    columns: tuple[Var, Val],
+    panel: Pointer,
 ) -> None:
     """Computes a panel: some `rows` (the variable, its start and a count) of the `columns` from a start.
 
@@ -164,8 +180,8 @@ def pack(
         for is_full in fullness(n.extent, count, tile.width):
             for row in loop(depth):
                 target = panel + row * tile.width
-                for j in range(0, 0 if is_full else tile.width, lanes):
-                    (target + j).store(literal(0, tile.stored, lanes))
+                for column in range(0, 0 if is_full else tile.width, lanes):
+                    (target + column).store(literal(0, tile.stored, lanes))
                 for j, mask in vectors_of_panel(n.extent, count, tile, is_full):
                     source = point.at(k, top + row).vector(n, left + j, lanes, mask)
                     (target + j).store(kernel.evaluate(element, source).splat(lanes))

@@ -12,7 +12,9 @@ def _write_transpose(module: Module, dtype: DType, side: int) -> Function:
         half = side // 2
         zipped = [lane + side * which for lane in range(side) for which in (0, 1)]
         for _ in range(side.bit_length() - 1):
-            rows = [shuffle(rows[i], rows[i + half], part) for i in range(half) for part in (zipped[:side], zipped[side:])]
+            rows = [
+                shuffle(rows[i], rows[i + half], part) for i in range(half) for part in (zipped[:side], zipped[side:])
+            ]
         for i, row in enumerate(rows):
             (target + function.parameters[2] * i).store(row)
     return function

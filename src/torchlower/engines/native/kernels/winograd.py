@@ -13,7 +13,17 @@ import numpy as np
 from torchlower.engines.native.algebra.buffers import Buffer, Role, constant_buffer
 from torchlower.engines.native.algebra.expressions import within
 from torchlower.engines.native.algebra.formulas import sizes_of
-from torchlower.engines.native.algebra.index import ZERO, Index, Var, as_index, ceil_div, maximum, minimum, product, unflatten
+from torchlower.engines.native.algebra.index import (
+    ZERO,
+    Index,
+    Var,
+    as_index,
+    ceil_div,
+    maximum,
+    minimum,
+    product,
+    unflatten,
+)
 from torchlower.engines.native.codegen.kernel import Kernel, Point
 from torchlower.engines.native.codegen.language import F32, I64, Module, Val, fma, loop, select, smaller, strips
 from torchlower.engines.native.codegen.pointers import Pointer
@@ -34,7 +44,9 @@ _FUSED_TILES, _STAGED_TILES = 3, 8  # register tiles in a unit
 def best_side(node: Node) -> int | None:
     """The side of the patches at which the convolution is fastest, or `None` if the direct sum is."""
     x, weights = node.operands
-    is_plain = node["groups"] == 1 and {*node["strides"], *node["dilations"]} == {1} and x.dtype is node.result.dtype is F32
+    is_plain = (
+        node["groups"] == 1 and {*node["strides"], *node["dilations"]} == {1} and x.dtype is node.result.dtype is F32
+    )
     if not is_plain or weights.shape[:-2] != (3, 3) or min(weights.shape[2:]) < _FEWEST_CHANNELS:
         return None
     images, height, width, _ = (size.estimate for size in sizes_of(node.result))
@@ -44,7 +56,9 @@ def best_side(node: Node) -> int | None:
         if side is None:
             return 9 * max(images * height * width, _ROWS_PER_STREAM)
         patches = images * -(-height // side) * -(-width // side)
-        return (side + 2) ** 2 * (max(patches, _ROWS_PER_STREAM) + 2 + patches * _TRANSFORM_DEPTH * (1 / inputs + 1 / outputs))
+        return (side + 2) ** 2 * (
+            max(patches, _ROWS_PER_STREAM) + 2 + patches * _TRANSFORM_DEPTH * (1 / inputs + 1 / outputs)
+        )
 
     return min([None, *_POINTS], key=cost)
 
@@ -126,7 +140,9 @@ class Winograd(Template):
             np.matmul(to_points, taps, out=panels.reshape(len(taps), self.points, -1))
 
         count = -(-self.outputs // tile.width) * tile.width * self.points * self.inputs
-        return self.operands.packed(weights, ("winograd", self.side, tile.width), lambda: constant_buffer(F32, count, fill))
+        return self.operands.packed(
+            weights, ("winograd", self.side, tile.width), lambda: constant_buffer(F32, count, fill)
+        )
 
     def _is_fused(self, processor: Processor) -> bool:
         return self.points * self.inputs * self.outputs * 4 <= processor.cache_bytes * 3 // 4
@@ -135,7 +151,11 @@ class Winograd(Template):
         assert epilogues[0] is not None
         processor, patches = module.processor, self.patch.extent
         tile = Tile.for_columns(processor, as_index(self.outputs), F32)
-        tiles, panels, is_fused = ceil_div(patches, tile.rows), -(-self.outputs // tile.width), self._is_fused(processor)
+        tiles, panels, is_fused = (
+            ceil_div(patches, tile.rows),
+            -(-self.outputs // tile.width),
+            self._is_fused(processor),
+        )
         most = _FUSED_TILES if is_fused else _STAGED_TILES
         wanted = -(-processor.cores // (1 if is_fused else panels))
         block, panel = Var(minimum(ceil_div(ceil_div(tiles, most), wanted) * wanted, tiles)), Var(panels)
@@ -153,30 +173,54 @@ class Winograd(Template):
 
         with Kernel(module, "winograd") as kernel:
             size = kernel.index
-            table, sums, inputs = kernel.scratch((I64, tile.rows), (F32, sum_stride * self.points), (F32, transformed.count * is_fused))
+            table, sums, inputs = kernel.scratch(
+                (I64, tile.rows), (F32, sum_stride * self.points), (F32, transformed.count * is_fused)
+            )
             for unit in kernel.units(block) if is_fused else kernel.units(block, panel):
                 first_tile, end_tile = share(unit.values[block], size(block.extent), size(tiles))
                 first, end = (share(number, size(tiles), size(patches))[0] for number in (first_tile, end_tile))
                 if is_fused:
                     for patch in loop(first, end):
-                        self._transform_input(kernel, unit.at(self.patch, patch), inputs + (patch - first) * self.inputs, size(input_stride))
+                        self._transform_input(
+                            kernel,
+                            unit.at(self.patch, patch),
+                            inputs + (patch - first) * self.inputs,
+                            size(input_stride),
+                        )
                 else:
                     inputs = kernel.reading(transformed) + first * self.inputs
                 for number in loop(panels) if is_fused else [unit.values[panel]]:
                     for point in loop(self.points):
-                        filters = kernel.reading(self._filters(tile)) + (number * self.points + point) * (self.inputs * tile.width)
+                        filters = kernel.reading(self._filters(tile)) + (number * self.points + point) * (
+                            self.inputs * tile.width
+                        )
                         for part in loop(first_tile, end_tile):
                             top, bottom = share(part, size(tiles), size(patches))
                             for row in range(tile.rows):
-                                table[row] = (inputs + point * size(input_stride) + (top - first + row) * self.inputs).address
-                            ahead = tile.prefetch(filters + self.inputs * tile.width, self.inputs, part - first_tile, end_tile - first_tile, (tiles // maximum(block.extent, 1)).estimate)
+                                table[row] = (
+                                    inputs + point * size(input_stride) + (top - first + row) * self.inputs
+                                ).address
+                            ahead = tile.prefetch(
+                                filters + self.inputs * tile.width,
+                                self.inputs,
+                                part - first_tile,
+                                end_tile - first_tile,
+                                (tiles // maximum(block.extent, 1)).estimate,
+                            )
                             own = sums + point * sum_stride + (top - first) * tile.width
-                            tile.multiply(bottom - top, tile.heights(patches), table, filters, self.inputs, own, ahead=ahead)
+                            tile.multiply(
+                                bottom - top, tile.heights(patches), table, filters, self.inputs, own, ahead=ahead
+                            )
                     for patch in loop(first, end):
                         own = sums + (patch - first) * tile.width
-                        self._transform_result(kernel, unit.at(self.patch, patch), own, sum_stride, number * tile.width, tile, epilogues[0])
+                        self._transform_result(
+                            kernel, unit.at(self.patch, patch), own, sum_stride, number * tile.width, tile, epilogues[0]
+                        )
         flops = product([2, patches, self.points, self.inputs, self.outputs])
-        return [*launches, kernel.launch(Description(f"winograd {self.side}x{self.side}", flops), self.points * self.inputs * 12)]
+        return [
+            *launches,
+            kernel.launch(Description(f"winograd {self.side}x{self.side}", flops), self.points * self.inputs * 12),
+        ]
 
     def _transform_input(self, kernel: Kernel, patch: Point, target: Pointer, stride: Val) -> None:
         span, lanes = self.side + 2, kernel.processor.lanes()
@@ -186,7 +230,9 @@ class Winograd(Template):
         _, height, width, _ = sizes_of(self.node.operands[0])
 
         def pixel(row: Index, column: Index) -> Pointer:
-            address = kernel.reading(self.x.buffer) + kernel.index(self.x.offset([self.image, row, column, ZERO]), patch)
+            address = kernel.reading(self.x.buffer) + kernel.index(
+                self.x.offset([self.image, row, column, ZERO]), patch
+            )
             is_inside = kernel.evaluate(within(row, height), patch) & kernel.evaluate(within(column, width), patch)
             return Pointer.at(select(is_inside, address.address, kernel.reading(self.zeros).address), F32)
 
@@ -197,15 +243,17 @@ class Winograd(Template):
                 for i, value in enumerate(_to_points(self.side, column)):
                     (target + channel + stride * (i * span + j)).store(value, mask)
 
-    def _transform_result(self, kernel: Kernel, patch: Point, sums: Pointer, stride: int, left: Val, tile: Tile, epilogue: Epilogue) -> None:
+    def _transform_result(
+        self, kernel: Kernel, patch: Point, sums: Pointer, stride: int, left: Val, tile: Tile, epilogue: Epilogue
+    ) -> None:
         side, span, lanes = self.side, self.side + 2, tile.lanes
         pixels = Pointer.on_stack(F32, side * side * tile.width)
         for j in loop(0, tile.width, lanes):
             rows = [[(sums + j + (i * span + k) * stride).load(lanes) for k in range(span)] for i in range(span)]
             halfway = [_from_points(side, row) for row in rows]
-            for x, column in enumerate(zip(*halfway, strict=True)):
-                for y, value in enumerate(_from_points(side, column)):
-                    (pixels + j + (y * side + x) * tile.width).store(value)
+            for k, column in enumerate(zip(*halfway, strict=True)):
+                for i, value in enumerate(_from_points(side, column)):
+                    (pixels + j + (i * side + k) * tile.width).store(value)
         down, right, channel = Var(side), Var(side), Var(self.outputs)
         epilogue = epilogue.at([self.image, self.corner[0] + down.index, self.corner[1] + right.index, channel.index])
         height, width = (
@@ -216,6 +264,6 @@ class Winograd(Template):
         for is_full in fullness(channel.extent, remaining, tile.width):
             for y in loop(height):
                 for x in loop(width):
-                    for j, mask in vectors_of_panel(channel.extent, remaining, tile, is_full):
-                        point = patch.at(down, y).at(right, x).vector(channel, left + j, lanes, mask)
-                        epilogue(kernel, point, (pixels + (y * side + x) * tile.width + j).load(lanes))
+                    for first, mask in vectors_of_panel(channel.extent, remaining, tile, is_full):
+                        point = patch.at(down, y).at(right, x).vector(channel, left + first, lanes, mask)
+                        epilogue(kernel, point, (pixels + (y * side + x) * tile.width + first).load(lanes))

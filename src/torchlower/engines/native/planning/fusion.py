@@ -77,11 +77,16 @@ class Block:
         for output in outputs:
             value, is_stored_by_block = output.value, output.value.node in self._numbers
             place = self._new(value.type) if output.overwrites else output.place
-            self._fill(place, value, (self._numbers[value.node], _AFTER) if value.node and is_stored_by_block else (self._now, _BEFORE))
+            self._fill(
+                place,
+                value,
+                (self._numbers[value.node], _AFTER) if value.node and is_stored_by_block else (self._now, _BEFORE),
+            )
             if output.overwrites:
                 self._copy_back(place, output)
-        for self._now in reversed(range(len(self.graph.nodes))):
-            self._visit(self.graph.nodes[self._now])
+        for node in reversed(self.graph.nodes):
+            self._now = self._numbers[node]
+            self._visit(node)
         for argument in self.graph.arguments:
             if self._requests[argument]:
                 self.stored(argument)
@@ -114,7 +119,10 @@ class Block:
             views.append(base.node)
             base = base.node.operands[0]
         source = self._places.get(base) or self._place_for(base)
-        place = Place(source.buffer, lambda at: source.offset(functools.reduce(lambda x, view: viewed_position(view, x), views, at)))
+        place = Place(
+            source.buffer,
+            lambda at: source.offset(functools.reduce(lambda x, view: viewed_position(view, x), views, at)),
+        )
         if value.dtype is dtype and _is_contiguous(place, value, axes):
             self._places[base] = source
             return place
@@ -127,7 +135,9 @@ class Block:
 
     def elements(self, value: Value, *, once: bool = False) -> Elements:
         loops = [*map(Var, sizes_of(value))]
-        self._request(value, Request(Group(value, loops), [var.index for var in loops], tuple(loops), 1 if once else math.inf))
+        self._request(
+            value, Request(Group(value, loops), [var.index for var in loops], tuple(loops), 1 if once else math.inf)
+        )
         return lambda position: self._reader()(value, position)
 
     # Deciding.
@@ -140,7 +150,7 @@ class Block:
     def _place_for(self, value: Value) -> Place:
         source = self._given.get(value)
         if source is not None:
-            return self.outer.stored(source) if self.outer and isinstance(source, Value) else source  # type: ignore[return-value]
+            return self.outer.stored(source) if self.outer and isinstance(source, Value) else source
         if node := value.produced_by("constant"):
             return self.context.place_of(node["value"])
         return self._new(value.type, self._layouts[value])
@@ -149,7 +159,9 @@ class Block:
         key = (request.group, *request.position)
         if other := self._requests[value].get(key):
             worst = max(other, request, key=lambda each: each.evaluations)
-            request = replace(worst, is_guarded=other.is_guarded or request.is_guarded, depth=max(other.depth, request.depth))
+            request = replace(
+                worst, is_guarded=other.is_guarded or request.is_guarded, depth=max(other.depth, request.depth)
+            )
         self._requests[value][key] = request
         if (known := _literal(value)) is not None:
             return known
@@ -164,7 +176,15 @@ class Block:
         group.body(self._recorder(Request(group, [], tuple(group.loops))))
         return group
 
-    def _fill(self, place: Place, value: Value, time: tuple[int, int], order: Sequence[int] | None = None, *, computes: bool = False) -> Group:
+    def _fill(
+        self,
+        place: Place,
+        value: Value,
+        time: tuple[int, int],
+        order: Sequence[int] | None = None,
+        *,
+        computes: bool = False,
+    ) -> Group:
         """A group that puts `value` in `place`, which lies in `order`. If it `computes`, it is that value's own."""
         axes = [*map(Var, sizes_of(value))]
         position = [var.index for var in axes]
@@ -181,7 +201,10 @@ class Block:
     def _copy_back(self, source: Place, output: Output) -> None:
         axes = [*map(Var, sizes_of(output.value))]
         position = [var.index for var in axes]
-        self._add(Group(output.value, axes, lambda _: store(output.place, position, load(source, position))), (self._now, _AFTER))
+        self._add(
+            Group(output.value, axes, lambda _: store(output.place, position, load(source, position))),
+            (self._now, _AFTER),
+        )
 
     def _flag(self, value: Value) -> Buffer:
         place = self._new(value.type)
@@ -234,13 +257,17 @@ class Block:
 
         def windowed(read: Read) -> Expr:
             starts = window_starts(x, indices, update.shape, read)
-            return store(place, [a + b for a, b in zip(starts, position, strict=True)], read(update, position, _STORED_FIRST))
+            return store(
+                place, [a + b for a, b in zip(starts, position, strict=True)], read(update, position, _STORED_FIRST)
+            )
 
         def scattered(read: Read) -> Expr:
             rank = indices[0].rank
             found = [as_position(read(index, position[:rank], _STORED_FIRST)) for index in indices]
             is_inside = functools.reduce(both, map(within, found, sizes_of(x)), TRUE)
-            return store(place, [*found, *position[rank:]], read(update, position, _STORED_FIRST), node["combiner"], is_inside)
+            return store(
+                place, [*found, *position[rank:]], read(update, position, _STORED_FIRST), node["combiner"], is_inside
+            )
 
         self._fill(place, x, (self._now, _BEFORE))
         body, in_order = (scattered, not node["unique"]) if node.op == "scatter" else (windowed, False)
@@ -253,7 +280,9 @@ class Block:
 
     def _epilogue(self, template: Template, value: Value) -> Callable[[], Epilogue]:
         axes, requests = [*map(Var, sizes_of(value))], list(self._requests[value].values())
-        may_host = template.hosts and value not in self._places and not any(map(self._is_needed, template.node.results[1:]))
+        may_host = (
+            template.hosts and value not in self._places and not any(map(self._is_needed, template.node.results[1:]))
+        )
         if may_host and len(requests) == 1 and (values := as_epilogue(value, requests[0], axes)) is not None:
             group = self._hosted[template] = requests[0].group
             group.host = value
@@ -278,9 +307,14 @@ class Block:
         carried = [self.stored(value) for value in node.results]
         for place, initial in zip(carried, node.operands, strict=False):
             self._fill(place, initial, (self._now, _BEFORE))
-        arguments, flag = [*carried, *node.operands[len(carried) :]], self._new(condition.results[0].type)
+        arguments: list[Place | Value] = [*carried, *node.operands[len(carried) :]]
+        flag = self._new(condition.results[0].type)
         outputs = [Output(value, place, overwrites=True) for value, place in zip(body.results, carried, strict=True)]
-        return Loop(self._region(condition, arguments, [Output(condition.results[0], flag)]), flag.buffer, self._region(body, arguments, outputs))
+        return Loop(
+            self._region(condition, arguments, [Output(condition.results[0], flag)]),
+            flag.buffer,
+            self._region(body, arguments, outputs),
+        )
 
     # Writing.
 
@@ -313,7 +347,11 @@ class Block:
             return [item]
         if item.host is not None:
             return self._write_template(self._hosts[item], item.value, item.nodes)
-        return _described(write_loops(self.context.module, item.loops, self._body(item), in_order=item.in_order), item.value, item.nodes)
+        return _described(
+            write_loops(self.context.module, item.loops, self._body(item), in_order=item.in_order),
+            item.value,
+            item.nodes,
+        )
 
     @functools.cached_property
     def _hosts(self) -> Mapping[Group, Template]:

@@ -63,7 +63,9 @@ def _is_free(node: Node) -> bool:
 
 def _is_centring(node: Node, users: dict[Value, list[Node | None]]) -> bool:
     """One cheap operation on a tensor that is stored anyway, such as subtracting its mean."""
-    return node.op in ("add", "sub", "mul") and all(x.produced_by("broadcast") or len(users[x]) > 1 for x in node.operands)
+    return node.op in ("add", "sub", "mul") and all(
+        x.produced_by("broadcast") or len(users[x]) > 1 for x in node.operands
+    )
 
 
 def is_fused(node: Node, requests: Collection[Request], users: dict[Value, list[Node | None]]) -> bool:
@@ -91,7 +93,7 @@ def is_fused(node: Node, requests: Collection[Request], users: dict[Value, list[
 def as_epilogue(value: Value, request: Request, axes: Sequence[Var]) -> dict[Var, Index] | None:
     """The group's loop variables in terms of the axes of a template's result, if it visits each element just once."""
     group = request.group
-    if not group.can_be_hosted or group.host or group.reduces or request.is_guarded:
+    if not group.can_be_hosted or group.host is not None or group.reduces or request.is_guarded:
         return None
     loops = [var for var in group.loops if var.extent != 1]
     position, values = list(request.position), {var: var.index for var in loops}

@@ -55,6 +55,8 @@ class Layouts:
             case "gather":
                 indexed, rank = len(node.operands) - 1, node.operands[1].rank
                 found = min(map(order.index, range(indexed)))
-                depths = {axis: found if axis < rank else order.index(axis - rank + indexed) for axis in range(result.rank)}
+                depths = {
+                    axis: found if axis < rank else order.index(axis - rank + indexed) for axis in range(result.rank)
+                }
                 return _Wish(sorted(depths, key=depths.__getitem__), strength)
         return None

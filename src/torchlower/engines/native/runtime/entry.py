@@ -8,6 +8,7 @@ lays out the arena and runs the steps. It allocates a result whose size depends 
 import itertools
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torchlower.engines.native.algebra.buffers import Buffer, Role
 from torchlower.engines.native.algebra.index import THREADS, Atom, Index, as_index, symbol_of
@@ -31,7 +32,15 @@ from torchlower.engines.native.codegen.language import (
 from torchlower.engines.native.codegen.pointers import Pointer
 from torchlower.engines.native.planning.memory import share_memory
 from torchlower.engines.native.runtime import library
-from torchlower.engines.native.runtime.library import ARENA, CONSTANTS, FIRST_INPUT, NOTHING, STATUS, THREAD_COUNT, WORKSPACE
+from torchlower.engines.native.runtime.library import (
+    ARENA,
+    CONSTANTS,
+    FIRST_INPUT,
+    NOTHING,
+    STATUS,
+    THREAD_COUNT,
+    WORKSPACE,
+)
 from torchlower.engines.native.steps import (
     Bind,
     Branch,
@@ -72,8 +81,8 @@ class Interface:
     symbols: dict[Atom, int]
 
 
-def _aligned(size: Number) -> Number:
-    return (size + (CACHE_LINE - 1)) & -CACHE_LINE  # type: ignore[operator]
+def _aligned(size: Any) -> Any:
+    return (size + (CACHE_LINE - 1)) & -CACHE_LINE
 
 
 def _library(symbol: str, *arguments: Number) -> None:
@@ -98,7 +107,9 @@ class EntryWriter:
         self._tables = itertools.count()
         buffers = list(dict.fromkeys(buffer for step in steps for buffer in buffers_of(step)))
         self.constants = [buffer for buffer in buffers if buffer.role is Role.CONSTANT]
-        *self.offsets, self._constant_bytes = itertools.accumulate((_aligned(x.bytes.estimate) for x in self.constants), initial=0)
+        *self.offsets, self._constant_bytes = itertools.accumulate(
+            (_aligned(x.bytes.estimate) for x in self.constants), initial=0
+        )
         self._scratch = [buffer for buffer in buffers if buffer.role is Role.SCRATCH]
         self._sizes = [step.units for step in steps if isinstance(step, Launch)]
 
@@ -126,7 +137,9 @@ class EntryWriter:
         self._module.add(run, exported_as=RUN)
         symbols = {atom: slot for atom, slot in self._slots.items() if isinstance(atom, Atom)}
         observed = [entry[:2] for entry in self._observed]
-        return Interface(self._count, observed, self._results, self._messages, self._constant_bytes, self._launches, symbols)
+        return Interface(
+            self._count, observed, self._results, self._messages, self._constant_bytes, self._launches, symbols
+        )
 
     def _take(self, count: int) -> int:
         self._count += count
@@ -156,7 +169,9 @@ class EntryWriter:
         results = []
         for buffer, value in pairs:
             rank = 0 if value.type.is_static else value.rank
-            results.append(Result(self._where[buffer][0], range(first := self._take(rank), first + rank), buffer in late))
+            results.append(
+                Result(self._where[buffer][0], range(first := self._take(rank), first + rank), buffer in late)
+            )
         return results
 
     def _hold(self, buffers: Iterable[Buffer]) -> None:
@@ -172,7 +187,9 @@ class EntryWriter:
 
     def _give_dimensions(self, allocated: bool) -> None:
         for result, value in zip(self._results, self._graph.results, strict=True):
-            for slot, size in zip(result.dimensions, value.shape if result.is_allocated == allocated else (), strict=False):
+            for slot, size in zip(
+                result.dimensions, value.shape if result.is_allocated == allocated else (), strict=False
+            ):
                 self._frame[slot] = self._value(as_index(size))
 
     def _reserve(self, holding: Pointer, size: Number) -> None:
@@ -184,7 +201,9 @@ class EntryWriter:
     def _lay_out(self) -> None:
         """The arena has the bins of fixed size, then each thread's scratch, and then the other bins."""
         frame, fixed, varying = self._frame, 0, []
-        bins = share_memory(self._program.steps, lambda x: x if self._isolated else (self._is_late(x.bytes), x.bytes.known is None))
+        bins = share_memory(
+            self._program.steps, lambda x: x if self._isolated else (self._is_late(x.bytes), x.bytes.known is None)
+        )
         for buffers in bins:
             if self._isolated or self._is_late(buffers[0].bytes):
                 self._hold(buffers)
@@ -192,7 +211,9 @@ class EntryWriter:
                 varying.append(buffers)
             else:
                 self._where |= dict.fromkeys(buffers, (ARENA, fixed))
-                fixed += _aligned(max(buffer.bytes.estimate for buffer in buffers)) + 3 * CACHE_LINE  # against 4K aliasing
+                fixed += (
+                    _aligned(max(buffer.bytes.estimate for buffer in buffers)) + 3 * CACHE_LINE
+                )  # against 4K aliasing
         for buffer in self._scratch:
             if self._isolated or buffer.bytes.known is None:
                 self._hold([buffer])
@@ -218,8 +239,10 @@ class EntryWriter:
             self._where[buffer] = CONSTANTS, offset
             if self._isolated:
                 self._hold([buffer])
-                self._reserve(copy := frame + self._holdings[buffer], size := buffer.bytes.estimate)
-                current().effect(declared("memcpy", "i64", [copy[0], frame[CONSTANTS] + offset, as_val(size)]), I64)
+                self._reserve(copy := frame + self._holdings[buffer], buffer.bytes.estimate)
+                current().effect(
+                    declared("memcpy", "i64", [copy[0], frame[CONSTANTS] + offset, as_val(buffer.bytes.estimate)]), I64
+                )
 
     def _parameter(self, parameter: Parameter) -> tuple[int, int]:
         if isinstance(parameter, Buffer):
@@ -238,7 +261,11 @@ class EntryWriter:
     def _block(self, steps: Sequence[Step]) -> None:
         run: list[Launch] = []
         for step in steps:
-            held = [x for x in buffers_of(step) if x in step.writes and x in self._holdings] if isinstance(step, Launch) else []
+            held = (
+                [x for x in buffers_of(step) if x in step.writes and x in self._holdings]
+                if isinstance(step, Launch)
+                else []
+            )
             if held or not isinstance(step, Launch):
                 self._run(run)
             for buffer in held:
@@ -259,12 +286,18 @@ class EntryWriter:
             units = (NOTHING, launch.units.known) if launch.units.known is not None else (self._slot(launch.units), 0)
             if self._is_late(launch.units):
                 self._frame[units[0]] = self._value(launch.units)
-            words += library.step_words(launch.function, launch.grain, units, [*map(self._parameter, launch.parameters)])
+            words += library.step_words(
+                launch.function, launch.grain, units, [*map(self._parameter, launch.parameters)]
+            )
         name, first = f"@steps.table{next(self._tables)}", len(self._launches)
-        self._module.declarations[f"{name} = internal constant [{len(words)} x i64] [{', '.join(f'i64 {x}' for x in words)}]"] = None
+        self._module.declarations[
+            f"{name} = internal constant [{len(words)} x i64] [{', '.join(f'i64 {x}' for x in words)}]"
+        ] = None
         self._launches += launches
         launches.clear()
-        _library(library.RUN_STEPS, self._frame.address, Pointer(Val(name, I64), I64).address, first, len(self._launches))
+        _library(
+            library.RUN_STEPS, self._frame.address, Pointer(Val(name, I64), I64).address, first, len(self._launches)
+        )
 
     def _control(self, step: Step) -> None:
         if isinstance(step, Loop):

@@ -1,5 +1,6 @@
 """A compiled program as a function of tensors."""
 
+import contextlib
 import ctypes
 import mmap
 import struct
@@ -56,10 +57,8 @@ def _store_constants(buffers: Sequence[Buffer], offsets: Sequence[int], size: in
     memory = np.frombuffer(pages, np.uint8)
     start = -memory.ctypes.data % slack
     if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        try:
+        with contextlib.suppress(OSError):  # the kernel may be built without them
             pages.madvise(mmap.MADV_HUGEPAGE, start, size & -_HUGE_PAGE)
-        except OSError:  # the kernel was built without them
-            pass
     for buffer, offset in zip(buffers, offsets, strict=True):
         assert buffer.fill is not None
         buffer.fill(memory[start + offset :][: buffer.bytes.estimate].view(buffer.dtype.numpy))
@@ -91,8 +90,14 @@ class NativeExecutable:
             (type.shape if type.is_static else result.dimensions[: type.rank], TORCH_DTYPES[type.dtype], result)
             for type, result in zip(types, interface.results, strict=True)
         ]
-        self._fresh = [output for at, output in enumerate(self._outputs) if at not in written_over and not output[2].is_allocated]
-        self._others = [(at, written_over.get(at)) for at, output in enumerate(self._outputs) if at in written_over or output[2].is_allocated]
+        self._fresh = [
+            output for at, output in enumerate(self._outputs) if at not in written_over and not output[2].is_allocated
+        ]
+        self._others = [
+            (at, written_over.get(at))
+            for at, output in enumerate(self._outputs)
+            if at in written_over or output[2].is_allocated
+        ]
         self._inputs = struct.Struct(f"{2 + len(interface.observed) + len(graph.arguments) + len(self._fresh)}q")
 
     def __call__(self, arguments: Sequence[torch.Tensor], /) -> list[torch.Tensor]:
@@ -123,7 +128,9 @@ class NativeExecutable:
         else:
             sizes, results = [], [torch.empty(shape, dtype=dtype, device=CPU) for shape, dtype, _ in self._fresh]
         addresses = [tensor.data_ptr() for tensor in (*arguments, *results)]
-        self._inputs.pack_into(words, 8 * library.WORKSPACE, workspace.address, torch.get_num_threads(), *sizes, *addresses)
+        self._inputs.pack_into(
+            words, 8 * library.WORKSPACE, workspace.address, torch.get_num_threads(), *sizes, *addresses
+        )
         status = self._run(frame.address)
         for at, argument in () if status else self._others:
             results.insert(at, self._take_result(frame, workspace, at) if argument is None else arguments[argument])
@@ -143,7 +150,8 @@ class NativeExecutable:
 
     def explain(self) -> str:
         launches = self._interface.launches
-        lines = [f"{len(launches)} steps, {len({launch.function for launch in launches})} distinct kernels, for {self._processor.cpu}"]
+        distinct = len({launch.function for launch in launches})
+        lines = [f"{len(launches)} steps, {distinct} distinct kernels, for {self._processor.cpu}"]
         for number, launch in enumerate(launches):
             what = launch.description
             place = f"  in {what.location.module_path}" if what.location.module_path else ""
@@ -159,11 +167,15 @@ class NativeExecutable:
             frame.words[library.TIMINGS] = timings.ctypes.data
             self._call(frame, [x.clone() if at in donated else x for at, x in enumerate(arguments)])
         kernels = []
-        for launch, (start, total, count) in zip(launches, min(calls, key=lambda each: each[:, 1].sum()).tolist(), strict=True):
+        for launch, (start, total, count) in zip(
+            launches, min(calls, key=lambda each: each[:, 1].sum()).tolist(), strict=True
+        ):
             what = launch.description
             flops = what.flops.evaluate(lambda atom: frame.words[self._interface.symbols[atom]]) * count
             name = f"{what.kind} {what.result}"
-            kernels += [KernelTime(name, tuple(what.fused), what.location, start * 1e-9, total * 1e-9, count, flops)] * bool(count)
+            kernels += [
+                KernelTime(name, tuple(what.fused), what.location, start * 1e-9, total * 1e-9, count, flops)
+            ] * bool(count)
         return Profile(kernels, peak_flops(processor=self._processor))
 
 

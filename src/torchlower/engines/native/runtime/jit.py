@@ -23,7 +23,7 @@ def _features(module: Module) -> str:
 
 
 def object_code(module: Module) -> bytes:
-    """The generators do their own unrolling and hoisting, so the only passes are those that make variables registers."""
+    """The generators do their own unrolling and hoisting, so the passes only turn variables into registers."""
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     target = binding.Target.from_triple(module.processor.triple)

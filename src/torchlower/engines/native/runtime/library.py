@@ -4,7 +4,17 @@ A call's state is its *frame*, an array of 64-bit slots. A *holding* is two word
 *workspace* is the holding of an arena, and two functions, or zeros, to use in place of `malloc` and `free`.
 """
 
-from torchlower.engines.native.codegen.language import Function, Module, Variable, branches, call, larger, loop, select, when
+from torchlower.engines.native.codegen.language import (
+    Function,
+    Module,
+    Variable,
+    branches,
+    call,
+    larger,
+    loop,
+    select,
+    when,
+)
 from torchlower.engines.native.codegen.pointers import Pointer
 from torchlower.engines.native.processor import Processor
 from torchlower.engines.native.runtime import pool, system
@@ -37,7 +47,15 @@ def _write_run_steps(module: Module) -> Function:
             with when(slots[TIMINGS].ne(0)):
                 start.set(system.nanoseconds())
             parameters = (step + _PARAMETERS).address
-            call(module.helper(pool.write_in_parallel), step[_KERNEL], frame, parameters, units, step[_GRAIN], slots[THREAD_COUNT])
+            call(
+                module.helper(pool.write_in_parallel),
+                step[_KERNEL],
+                frame,
+                parameters,
+                units,
+                step[_GRAIN],
+                slots[THREAD_COUNT],
+            )
             with when(slots[TIMINGS].ne(0)):
                 timing = Pointer.at(slots[TIMINGS]) + number * TIMING_WORDS
                 timing[0] = select(timing[2].eq(0), start.get(), timing[0])
@@ -63,7 +81,9 @@ def _write_reserve(module: Module) -> Function:
         with when(holding[0].eq(0) | (holding[1] < size)):
             call(RELEASE, holding.address, workspace.address)
             for is_custom in branches(workspace[_ALLOCATE].ne(0)):
-                call(workspace[_ALLOCATE], holding.address, size) if is_custom else system.allocate(holding, larger(size, 1))
+                call(workspace[_ALLOCATE], holding.address, size) if is_custom else system.allocate(
+                    holding, larger(size, 1)
+                )
             holding[1] = size
     return function
 

@@ -8,7 +8,17 @@ from typing import Any
 
 import torch
 
-from torchlower.engines.native.codegen.language import F32, Function, Module, Variable, across, fma, leave, literal, loop
+from torchlower.engines.native.codegen.language import (
+    F32,
+    Function,
+    Module,
+    Variable,
+    across,
+    fma,
+    leave,
+    literal,
+    loop,
+)
 from torchlower.engines.native.processor import Processor, host
 from torchlower.engines.native.runtime import jit
 

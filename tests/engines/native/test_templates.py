@@ -1,0 +1,121 @@
+"""Products, convolutions and attention at sizes that cross the edges of tiles, panels and blocks."""
+
+import numpy as np
+import pytest
+
+from tests.engines.native.harness import build, call_guarded, on_cpus
+from torchlower.ir import DType, TensorType, ops, sizes
+from torchlower.ir.builder import trace
+from torchlower.ir.composites.attention import attention
+from torchlower.ir.interpreter import interpret
+from torchlower.ir.sizes import SizeSymbol
+
+N, M = SizeSymbol("n", 1), SizeSymbol("m", 1)
+rng = np.random.default_rng(0)
+both_widths = on_cpus("host", "x86-64-v3")
+
+
+def normal(*shape):
+    return rng.normal(size=shape).astype(np.float32)
+
+
+def check(function, shapes, cpu, kernel, runs=({},), make=normal):
+    graph = trace(function, [TensorType(shape, DType.F32) for shape in shapes])
+    compiled = build(graph, cpu, isolated=True)
+    assert f"  {kernel}" in compiled.explain()
+    for symbols in runs:
+        inputs = [make(*(sizes.substitute(size, symbols) for size in shape)) for shape in shapes]
+        expected = interpret(graph, inputs)
+        for at_end in (False, True):
+            for actual, wanted in zip(call_guarded(compiled, inputs, at_end), expected, strict=True):
+                scale = np.abs(wanted[np.isfinite(wanted)]).max()
+                np.testing.assert_allclose(actual, wanted, rtol=0, atol=2e-5 * scale)
+    return compiled
+
+
+@both_widths
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 33, 130), (401, 17, 47), (13, 2100, 65)])
+def test_products_with_constant_and_given_weights(rows, depth, columns, cpu):
+    weights, bias = normal(columns, depth), normal(columns)
+
+    def function(x, turned, given):
+        constant = ops.maximum(ops.dot_general(x, ops.constant(weights), ([1], [1])) + ops.constant(bias), 0)
+        return constant, x @ given, ops.dot_general(x, turned, ([1], [1])), ops.dot_general(x, x[:, :5], ([0], [0]))
+
+    check(function, [(rows, depth), (columns, depth), (depth, columns)], cpu, "product")
+
+
+def test_a_product_of_sizes_given_at_run_time():
+    runs = [{N: 1, M: 1}, {N: 50, M: 1100}, {N: 397, M: 7}]
+    check(lambda x: ops.dot_general(x, x, ([1], [1])), [(N, M)], "host", "product", runs)
+
+
+@both_widths
+@pytest.mark.parametrize(
+    ("shape", "outputs", "kernel"),
+    [
+        ((1, 70, 15, 13), 67, "winograd"),
+        ((N, 33, M, 9), 40, "winograd"),
+        ((1, 200, 6, 6), 210, "winograd"),
+        ((2, 3, 9, 9), 20, "convolution"),
+    ],
+)
+def test_three_by_three_convolutions(shape, outputs, kernel, cpu):
+    weights = normal(outputs, shape[1], 3, 3)
+
+    def function(x):
+        return ops.tanh(ops.conv(x, ops.constant(weights), (1, 1), [(1, 1), (2, 0)]) * 0.01)
+
+    check(function, [shape], cpu, kernel, [{N: 1, M: 1}, {N: 3, M: 22}][: 1 + (N in shape)])
+
+
+def test_a_convolution_deeper_than_one_pass():
+    check(
+        lambda x, w: ops.conv(x, w, (2, 1), [(1, 1), (1, 1)]), [(1, 130, 7, 5), (17, 130, 3, 3)], "host", "convolution"
+    )
+
+
+@both_widths
+@pytest.mark.parametrize(
+    ("width", "taps", "stride", "dilation"), [(29, 3, 1, 1), (7, 7, 1, 1), (M, 5, 2, 1), (31, 3, 2, 2)]
+)
+def test_depthwise_convolutions(width, taps, stride, dilation, cpu):
+    def function(x, w):
+        return ops.conv(x, w, (stride,) * 2, [(taps // 2,) * 2] * 2, (dilation,) * 2, groups=19) + 1
+
+    check(function, [(2, 19, 9, width), (19, 1, taps, taps)], cpu, "depthwise", [{M: 1}, {M: 37}][: 1 + (width is M)])
+
+
+@both_widths
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_of_any_length_with_grouped_heads_and_a_mask(causal, cpu):
+    def function(q, k, v, mask):
+        return attention(q, k, v, mask if causal else mask > 0.5, causal=causal, scale=None)
+
+    runs = [{N: 1, M: 1}, {N: 19, M: 3}, {N: 401, M: 790}]
+    check(function, [(2, 4, N, 24), (2, 2, M, 24), (2, 2, M, 33), (2, 1, N, M)], cpu, "attention", runs)
+
+
+def test_attention_keeps_a_nan_to_its_row():
+    def spoiled(*shape):
+        x = normal(*shape)
+        x[..., 2, 1] = np.nan if shape[-2] == 7 else 1
+        return x
+
+    check(
+        lambda q, k: attention(q, k, k, causal=False, scale=0.3)[0],
+        [(3, 7, 16), (3, 49, 16)],
+        "host",
+        "attention",
+        make=spoiled,
+    )
+
+
+def test_large_sums_are_as_accurate_as_a_rounding():
+    def function(x):
+        return ops.reduce_sum(x), ops.reduce_sum(x, 0), ops.reduce_sum(ops.reshape(x, (-1,))[3:])
+
+    x = rng.uniform(1, 2, (200_003, 9)).astype(np.float32)
+    graph = trace(function, [TensorType(x.shape, DType.F32)])
+    for actual, exact in zip(call_guarded(build(graph, isolated=True), [x], True), interpret(graph, [x]), strict=True):
+        np.testing.assert_allclose(actual, exact, rtol=2e-7)
