@@ -15,7 +15,7 @@ from torchlower.diagnostics.conformance.backends import Backend
 from torchlower.diagnostics.conformance.results import CRASH, WRONG, Result, Store
 from torchlower.engines.engine import EAGER
 
-_MODES = ("primitives", "forward", "gradient", "dynamic")
+_MODES = ("primitives", "forward", "gradient", "dynamic", "large")
 _DTYPES = ("float32", "bool", "uint8", "int8", "int32", "int64", "float16", "bfloat16", "float64", "complex64")
 _FILE = click.Path(dir_okay=False, path_type=Path)
 

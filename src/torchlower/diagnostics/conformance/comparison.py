@@ -81,26 +81,28 @@ DETERMINED_PART: dict[str, Callable[[Case, Tensors], Tensors]] = {
 }
 
 
-def difference(ours: Tensors, theirs: Tensors, tolerance: float, *, values: bool = True) -> str | None:
+def difference(
+    ours: Tensors, theirs: Tensors, tolerance: float, *, values: bool = True, floor: float = 0.1
+) -> str | None:
     if len(ours) != len(theirs):
         return f"{len(ours)} results in place of {len(theirs)}"
     for position, (a, b) in enumerate(zip(ours, theirs, strict=True)):
         if (a.dtype, a.shape) != (b.dtype, b.shape):
             return f"result {position} is {a.dtype}{list(a.shape)} in place of {b.dtype}{list(b.shape)}"
         a, b = a.detach(), b.detach()
-        if values and (wrong := ~_close(a, b, tolerance)).any():
+        if values and (wrong := ~_close(a, b, tolerance, floor)).any():
             count = f"{int(wrong.sum())} of {b.numel()}"
             return f"result {position} has {a[wrong][0].item()} in place of {b[wrong][0].item()} ({count} differ)"
     return None
 
 
-def _close(ours: torch.Tensor, theirs: torch.Tensor, tolerance: float) -> torch.Tensor:
-    """Each element is held to its own size, or to a tenth of the median size if it has cancelled to less."""
+def _close(ours: torch.Tensor, theirs: torch.Tensor, tolerance: float, share: float) -> torch.Tensor:
+    """Each element is held to its own size, or to a share of the median size if it has cancelled to less."""
     if not (theirs.is_floating_point() or theirs.is_complex()):
         return ours == theirs
     tolerance = max(tolerance, TOLERANCES.get(theirs.dtype, DEFAULT_TOLERANCE))
     wide = torch.complex128 if theirs.is_complex() else torch.float64
     ours, theirs = ours.to(wide), theirs.to(wide)
     finite = theirs[theirs.isfinite()].abs()
-    floor = 0.1 * max(float(finite.median()) if finite.numel() else 0.0, 0.1)
+    floor = share * max(float(finite.median()) if finite.numel() else 0.0, 0.1)
     return torch.isclose(ours, theirs, rtol=tolerance, atol=tolerance * floor, equal_nan=True)

@@ -12,6 +12,7 @@ import torch
 from torchlower.diagnostics.conformance import primitives
 from torchlower.diagnostics.conformance.backends import Backend
 from torchlower.diagnostics.conformance.cases import entries
+from torchlower.diagnostics.conformance.large_programs import PROGRAMS
 from torchlower.diagnostics.conformance.modes import MODES
 from torchlower.diagnostics.conformance.results import Column, Result, Store
 from torchlower.diagnostics.conformance.workers import Task, run_isolated
@@ -31,15 +32,17 @@ class Selection:
         for mode in self.modes:
             is_primitive = mode == primitives.MODE
             dtypes = [primitives.NO_TYPE] if is_primitive else self.dtypes
-            for dtype, name in itertools.product(dtypes, self._names(is_primitive)):
+            for dtype, name in itertools.product(dtypes, self._names(mode)):
                 yield Task(name, mode, dtype, tuple(self.backends), self.samples)
 
-    def _names(self, is_primitive: bool) -> list[str]:
+    def _names(self, mode: str) -> list[str]:
         """An OpInfo entry also answers to its name without its variant."""
-        if is_primitive:
-            spellings = {name: [name] for name in primitives.primitive_cases()}
-        else:
+        if mode in MODES:
             spellings = {name: [name, entry.name] for name, entry in entries().items()}
+        else:
+            spellings = {
+                name: [name] for name in (primitives.primitive_cases() if mode == primitives.MODE else PROGRAMS)
+            }
 
         def matches(name: str, patterns: Sequence[str]) -> bool:
             return any(fnmatch.fnmatchcase(word, pattern) for pattern in patterns for word in spellings[name])

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, wait
 
-from torchlower.diagnostics.conformance import primitives
+from torchlower.diagnostics.conformance import large, primitives
 from torchlower.diagnostics.conformance.backends import Backend
 from torchlower.diagnostics.conformance.judging import judge
 from torchlower.diagnostics.conformance.results import CRASH, Column, Result
@@ -27,6 +27,8 @@ class Task:
     def results(self) -> Iterator[Result]:
         if self.mode == primitives.MODE:
             return primitives.judge_primitives(self.entry, self.backends)
+        if self.mode == large.MODE:
+            return large.judge_large(self.entry, self.dtype, self.backends, self.samples)
         return judge(self.entry, self.mode, self.dtype, self.backends, self.samples)
 
 
