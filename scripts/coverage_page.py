@@ -45,16 +45,16 @@ shows how to run a part of it.
 
 ## Indices out of range
 
-Eager raises an error for an index outside its axis. A lowered program does not check: a read takes the nearest
-element of the axis, and a write is dropped. Neither touches memory outside the tensor. A negative index counts from
-the end wherever eager accepts one.
+Eager raises an error for an index outside its axis, and so does `compile`. The text of `lower` does not check: a read
+takes the nearest element of the axis, and a write is dropped. Neither touches memory outside the tensor. A negative index
+counts from the end wherever eager accepts one.
 
 ## Values that eager leaves open
 
 - Which of `0.0` and `-0.0` the larger or smaller of the two is, in `maximum`, `minimum`, `clamp` and `relu`.
 - The integer that NaN, or a float outside the integer's range, converts to.
 - Which of several equal elements `topk`, `kthvalue` and `mode` give the index of.
-- An integer divided by zero. Eager raises an error, and a lowered program gives 0.
+- An integer divided by zero. Eager and `compile` raise an error, and the text of `lower` gives 0.
 """
 
 
