@@ -37,9 +37,9 @@ OTHER_TYPES := $(addprefix --dtype ,bool uint8 int8 int32 int64 float16 bfloat16
 coverage: install
 	rm -f $(RESULTS)
 	-$(CONFORM) -e interpreter -m forward --samples 0
-	-$(CONFORM) -e xla -e iree -e tosa -m forward
-	-$(CONFORM) -e xla -e iree -m gradient -m dynamic
-	-$(CONFORM) -e interpreter -m forward $(OTHER_TYPES)
+	-$(CONFORM) -e native -e xla -e iree -e tosa -m forward
+	-$(CONFORM) -e native -e xla -e iree -m gradient -m dynamic -m large
+	-$(CONFORM) -e interpreter -e native -m forward $(OTHER_TYPES)
 	-$(CONFORM) -e xla -e iree -e tosa -m forward $(OTHER_TYPES) --every 20
 	$(BIN)/python -m scripts.coverage_page $(RESULTS)
 

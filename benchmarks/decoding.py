@@ -16,21 +16,21 @@ def _race(name):
     model.generation_config.update(eos_token_id=None, pad_token_id=0)
     prompt = AutoTokenizer.from_pretrained(name)(_PROMPT, return_tensors="pt").input_ids
     capacity = prompt.shape[1] + _TOKENS
-    functions = generate.lower(generate.CachedModel(model, capacity)).compile()
+    functions = generate.compile(generate.CachedModel(model, capacity))
     sides = {
         "eager": lambda: model.generate(prompt, do_sample=False, max_new_tokens=_TOKENS)[0, -_TOKENS:],
-        "xla": lambda: generate.generate(functions, prompt, _TOKENS, capacity),
+        "ours": lambda: generate.generate(functions, prompt, _TOKENS, capacity),
     }
-    assert torch.equal(sides["xla"](), sides["eager"]())
+    assert torch.equal(sides["ours"](), sides["eager"]())
     return race(sides, min_rounds=3).values()
 
 
 def run(_):
-    print_heading(f"Decoding {_TOKENS} tokens", "Model", "Eager (tokens/s)", "XLA (tokens/s)", "Ratio")
+    print_heading(f"Decoding {_TOKENS} tokens", "Model", "Eager (tokens/s)", "torchlower (tokens/s)", "Ratio")
     ratios = {}
     for name in _MODELS:
-        eager, xla = _race(name)
-        ratios[label := name.partition("/")[2]] = eager.median / xla.median
-        rates = (f"{_TOKENS / timing.median:.1f} ±{50 * timing.spread:.0f}%" for timing in (eager, xla))
+        eager, ours = _race(name)
+        ratios[label := name.partition("/")[2]] = eager.median / ours.median
+        rates = (f"{_TOKENS / timing.median:.1f} ±{50 * timing.spread:.0f}%" for timing in (eager, ours))
         print_row(label, *rates, f"{ratios[label]:.2f}x")
     return ratios

@@ -1,9 +1,10 @@
-"""Greedy generation from one module with two functions, `prefill` and `decode`, that share weights and a KV cache.
+"""Greedy generation from two functions, `prefill` and `decode`, that share a KV cache.
 
 python -m examples.generate --model HuggingFaceTB/SmolLM2-135M-Instruct "The capital of France is"
 """
 
 import argparse
+import types
 
 import torch
 from torch import nn
@@ -47,14 +48,24 @@ class Entry(nn.Module):
         return self.cached(tokens, self.restart)
 
 
-def lower(cached, target="stablehlo"):
+def export(cached):
     prompt, token = torch.zeros(1, 3, dtype=torch.int64), torch.zeros(1, 1, dtype=torch.int64)
     any_length = ({1: torch.export.Dim("prompt", max=cached.capacity - 1)},)
-    programs = {
+    return {
         "prefill": torch.export.export(Entry(cached, restart=True), (prompt,), dynamic_shapes=any_length),
         "decode": torch.export.export(Entry(cached, restart=False), (token,)),
     }
-    return torchlower.lower(programs, target=target, weights="external")
+
+
+def compile(cached, engine=None):
+    return types.SimpleNamespace(
+        **{name: torchlower.compile(each, engine=engine) for name, each in export(cached).items()}
+    )
+
+
+def lower(cached, target="stablehlo"):
+    """One portable module, in which the functions share the weights too."""
+    return torchlower.lower(export(cached), target=target, weights="external")
 
 
 def generate(functions, prompt, count, capacity):
@@ -70,14 +81,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("prompt", nargs="?", default="The history of the compiler begins")
     parser.add_argument("--model", default="distilbert/distilgpt2")
-    parser.add_argument("--target", default="stablehlo", choices=["stablehlo", "linalg"])
+    parser.add_argument("--target", choices=["stablehlo", "linalg"], help="run this text, and not the native engine")
     parser.add_argument("--tokens", type=int, default=64)
     options = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).eval()
     prompt = tokenizer(options.prompt, return_tensors="pt").input_ids
     capacity = max(prompt.shape[1] + options.tokens, 8)
-    functions = lower(CachedModel(model, capacity), options.target).compile()
+    cached = CachedModel(model, capacity)
+    functions = lower(cached, options.target).compile() if options.target else compile(cached)
     print(options.prompt + tokenizer.decode(generate(functions, prompt, options.tokens, capacity)))
 
 

@@ -13,10 +13,12 @@ from torchlower.diagnostics.conformance.results import CRASH, PASS, REFUSED, SKI
 
 _BACKEND_TITLES = {
     "interpreter": "Interpreter",
+    "native": "Native",
     "xla": "StableHLO on XLA",
     "iree": "Linalg on IREE",
     "tosa": "TOSA on the reference model",
 }
+_MODES = (*MODES, "large")
 BACKENDS = tuple(_BACKEND_TITLES)
 _METHOD = """\
 ## Method
@@ -37,9 +39,13 @@ shows how to run a part of it.
   A gradient may agree with eager in `float64` instead: for attention, its two precisions differ by more than that.
 - Where PyTorch leaves a choice open (the index of one of several equal elements, the sign of a singular vector),
   the part that is determined is compared.
-- `forward` goes through `torch.export` and runs the portable text. `gradient` runs AOTAutograd's forward and backward
+- `forward` goes through `torch.export` and runs the portable text, or on the native engine what `compile`
+  makes. `gradient` runs AOTAutograd's forward and backward
   graphs, as `torch.compile` does. `dynamic` marks every dimension `Dim.AUTO` and runs the dynamic text at the sample's
   sizes, StableHLO after shape refinement.
+- `large` is not OpInfo. It runs our own programs through `compile` at two seeded sets of large and awkward sizes, on plain
+  values and with NaN, infinities and extremes planted. There a result may agree with eager in `float64` instead, and a
+  product that has cancelled is held to the whole median size.
 - *Refused* is a `LoweringError` with a reason. *Crashed* is any other error, an engine that rejects our text, a
   process that dies, or a hang. *Wrong* is a result that differs from eager's.
 
@@ -64,7 +70,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def _order(column: Column) -> tuple[object, ...]:
-    return column.dtype != "float32", column.dtype, list(MODES).index(column.mode), BACKENDS.index(column.backend)
+    return column.dtype != "float32", column.dtype, _MODES.index(column.mode), BACKENDS.index(column.backend)
 
 
 def _counted(results: Sequence[Result]) -> dict[Column, list[Result]]:
@@ -136,7 +142,7 @@ def write_docs(results: Sequence[Result], path: Path) -> None:
     sections = [
         f"# Operator coverage\n\nThe share of the OpInfo entries of PyTorch {version} that agree with eager.\n",
         f"## `float32`\n\n{_shares(results)}",
-        "## Other types\n\nThe interpreter runs two samples of every entry, and the engines of every 20th entry.\n",
+        "## Other types\n\nThe interpreter and the native engine run two samples of every entry, and the others of every 20th.\n",
         _other_types(results),
         _METHOD,
         f"## Gaps\n\n{_gaps(results)}",
@@ -146,6 +152,6 @@ def write_docs(results: Sequence[Result], path: Path) -> None:
 
 
 if __name__ == "__main__":
-    found = [result for result in Store(Path(sys.argv[1])).results.values() if result.column.mode in MODES]
+    found = [result for result in Store(Path(sys.argv[1])).results.values() if result.column.mode in _MODES]
     write_docs(found, Path(__file__).parents[1] / "docs" / "operators.md")
     sys.exit(any(result.status == WRONG for result in found))

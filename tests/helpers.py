@@ -12,7 +12,8 @@ from torchlower.ir import TensorType
 from torchlower.ir.interpreter import interpret
 from torchlower.tensors import ir_dtype
 
-ENGINES = ["xla", "iree"]  # those that compile
+ENGINES = ["native", "xla", "iree"]  # those that compile
+DEEP = "each output of a deep model sums terms as large as its largest"
 
 
 def load_text(engine, text, entry, arguments, results, weights=(), **others):
@@ -97,7 +98,7 @@ def assert_gradients_match(model, inputs, engine):
     """Some gradients are zero but for rounding, as a key's bias is, so the largest of all sets a floor."""
     compiled = torch.compile(model, backend="torchlower", options={"engine": engine})
     (outputs, ours), (expected, theirs) = (gradients(run, model, (), inputs) for run in (compiled, model))
-    assert_matches(outputs, expected)
+    assert_matches(outputs, expected, cancels=DEEP)
     largest = max(float(gradient.abs().max()) for gradient in theirs if gradient is not None)
     for a, b in zip(ours, theirs, strict=True):
         if b is None:

@@ -12,6 +12,7 @@ from examples import custom_operator, generate, sampling_loop, train
 from examples.resnet import ResNet
 from tests.runtime.test_state import results_written_in_place
 from torchlower.driver.compiler import Compiler
+from torchlower.engines.xla.host import HostExecutable
 
 
 @pytest.mark.parametrize("target", ["stablehlo", "linalg"])
@@ -42,37 +43,51 @@ def small_gpt(layers, dropout=0.0):
     return transformers.GPT2LMHeadModel(config)
 
 
-def check_generation(model, prompt, count, capacity, target, monkeypatch):
+def assert_generates_like(model, functions, prompt, count, capacity):
+    expected = model.generate(prompt, max_new_tokens=count, do_sample=False, eos_token_id=[], pad_token_id=0)
+    assert generate.generate(functions, prompt, count, capacity).tolist() == expected[0, prompt.shape[1] :].tolist()
+
+
+def check_generation(model, prompt, count, capacity, engine, monkeypatch):
     compilations, compile_for = [], Compiler.__call__
     monkeypatch.setattr(Compiler, "__call__", lambda *args: compilations.append(args) or compile_for(*args))
     calls, cached = results_written_in_place(monkeypatch), generate.CachedModel(model, capacity)
-    functions = generate.lower(cached, target).compile()
-    expected = model.generate(prompt, max_new_tokens=count, do_sample=False, eos_token_id=[], pad_token_id=0)
-    assert generate.generate(functions, prompt, count, capacity).tolist() == expected[0, prompt.shape[1] :].tolist()
+    assert_generates_like(model, generate.compile(cached, engine), prompt, count, capacity)
     assert len(compilations) == 2
     assert calls[-1].count(tuple(cached.keys_0.shape)) == 2 * model.config.num_hidden_layers
-    return functions
 
 
-@pytest.mark.parametrize("target", ["stablehlo", pytest.param("linalg", marks=pytest.mark.slow)])
-def test_generation_with_a_small_llama(target, monkeypatch):
+def small_llama():
     sizes = {"hidden_size": 128, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=1, initializer_range=0.3, **sizes)
-    model, capacity = transformers.LlamaForCausalLM(config).eval(), 2048
-    functions = check_generation(model, torch.tensor([[3, 4, 5, 6]]), 12, capacity, target, monkeypatch)
-    if target == "stablehlo":
-        memory = functions.decode._executable(())._loaded.get_compiled_memory_stats()
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+@pytest.mark.parametrize("engine", ["native", "xla", pytest.param("iree", marks=pytest.mark.slow)])
+def test_generation_with_a_small_llama(engine, monkeypatch):
+    loaded, construct, capacity = [], HostExecutable.__init__, 2048
+    monkeypatch.setattr(HostExecutable, "__init__", lambda *args: loaded.append(args[1]) or construct(*args))
+    check_generation(small_llama(), torch.tensor([[3, 4, 5, 6]]), 12, capacity, engine, monkeypatch)
+    if engine == "xla":  # `decode` is static, and so is compiled first
+        memory = loaded[0].get_compiled_memory_stats()
         assert memory.temp_size_in_bytes < 2 * capacity * 32 * 4  # no room for a copy of the keys or of the values
 
 
+@pytest.mark.parametrize("target", ["stablehlo", pytest.param("linalg", marks=pytest.mark.slow)])
+def test_generation_from_one_module(target):
+    model = small_llama()
+    functions = generate.lower(generate.CachedModel(model, 32), target).compile()
+    assert_generates_like(model, functions, torch.tensor([[3, 4, 5, 6]]), 12, 32)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["stablehlo", "linalg"])
+@pytest.mark.parametrize("engine", ["native", "xla", "iree"])
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
-def test_greedy_text_equals_that_of_transformers(name, target, monkeypatch):
+def test_greedy_text_equals_that_of_transformers(name, engine, monkeypatch):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     prompt = tokenizer("The history of the compiler begins", return_tensors="pt").input_ids
-    check_generation(model, prompt, 64, 128, target, monkeypatch)
+    check_generation(model, prompt, 64, 128, engine, monkeypatch)
 
 
 def test_fine_tuning_a_small_gpt_with_dropout():

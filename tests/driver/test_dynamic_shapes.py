@@ -9,7 +9,7 @@ import torchlower
 from tests.helpers import assert_matches, check_against_eager, gradients, text_runner
 from torchlower.runtime import specializations
 
-both_engines = pytest.mark.parametrize("engine", ["xla", "iree"])
+each_engine = pytest.mark.parametrize("engine", ["native", "xla", "iree"])
 both_targets = pytest.mark.parametrize("target", ["stablehlo", "linalg"])
 BATCH, LENGTH = Dim("batch", max=32), Dim("length", min=3, max=64)
 
@@ -53,7 +53,7 @@ N = Dim("n", min=1, max=20)
 DERIVED_SPEC = ({0: N}, {0: 2 * N}, {0: N + 1})
 
 
-@both_engines
+@each_engine
 def test_derived_dimensions(engine):
     run = check_against_eager(
         derived, derived_inputs(4), derived_inputs(1), derived_inputs(9), engine=engine, dynamic_shapes=DERIVED_SPEC
@@ -104,7 +104,7 @@ def test_the_cache_of_executables_is_bounded(monkeypatch):
     assert (len(list(run._specializations)), run._specializations.builds) == (2, 4)
 
 
-@both_engines
+@each_engine
 def test_integer_argument_as_a_size(engine):
     def function(x, n):
         return x.repeat(n) * n, n + x.shape[0]
@@ -165,7 +165,7 @@ def selects(x):
     )
 
 
-@both_engines
+@each_engine
 @pytest.mark.parametrize("dynamic_shapes", [None, ({0: BATCH},)])
 def test_sizes_that_depend_on_data(engine, dynamic_shapes):
     others = [(torch.randn(7 if dynamic_shapes else 5, 3),), (-torch.rand(5, 3),)]
@@ -183,7 +183,7 @@ def test_stablehlo_refuses_a_size_with_no_bound():
         torchlower.lower(lambda n: torch.ones(n.item()), torch.tensor(3))
 
 
-@both_engines
+@each_engine
 def test_a_check_on_data_fails_the_call(engine):
     def function(n):
         count = n.item()

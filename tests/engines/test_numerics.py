@@ -101,7 +101,7 @@ AFTER_A_CONVOLUTION = {
 }
 
 
-@pytest.mark.parametrize("engine", ["xla"])
+@pytest.mark.parametrize("engine", ["native", "xla"])
 @pytest.mark.parametrize("name", AFTER_A_CONVOLUTION)
 def test_a_convolution_before_a_jump_is_exact(name, engine):
     kernel, x = torch.randint(1, 8, (32, 32, 3, 3)) / 8, torch.zeros(1, 32, 28, 28)

@@ -6,7 +6,7 @@ import pytest
 
 import torchlower
 from examples.models import MODELS
-from tests.helpers import assert_gradients_match, assert_matches, tensors_in, text_runner
+from tests.helpers import DEEP, assert_gradients_match, assert_matches, tensors_in, text_runner
 
 EXAMPLE_SIZES = {"resnet18": (2, 64, 96)}
 OTHER_SIZES = {"resnet18": [(1, 80, 64), (3, 97, 70), (2, 128, 65)]}
@@ -26,16 +26,16 @@ def slow(*values):
     return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
-@pytest.mark.parametrize("engine", ["xla", *slow("iree")])
+@pytest.mark.parametrize("engine", ["native", *slow("xla"), *slow("iree")])
 @pytest.mark.parametrize("name", MODELS)
 def test_outputs(name, engine):
     model, inputs = load(name), example(name)
     actual, expected = torchlower.compile(model, (), inputs, engine=engine)(**inputs), model(**inputs)
     assert type(actual) is type(expected)
-    assert_matches(actual, expected)
+    assert_matches(actual, expected, cancels=DEEP)
 
 
-@pytest.mark.parametrize("engine", ["xla", *slow("iree")])
+@pytest.mark.parametrize("engine", ["native", *slow("xla"), *slow("iree")])
 @pytest.mark.parametrize("name", MODELS)
 def test_parameter_gradients(name, engine):
     assert_gradients_match(load(name), example(name), engine)
@@ -49,4 +49,4 @@ def test_one_dynamic_text_serves_every_size(name, target):
     run = text_runner(module)
     for sizes in OTHER_SIZES.get(name, TOKEN_SIZES):
         inputs = MODELS[name].inputs(*sizes)
-        assert_matches(run(*inputs.values()), tensors_in(model(**inputs)))
+        assert_matches(run(*inputs.values()), tensors_in(model(**inputs)), cancels=DEEP)

@@ -6,7 +6,7 @@ import transformers
 from torch.export import Dim
 
 import torchlower
-from tests.helpers import assert_gradients_match, assert_matches, tensors_in, text_runner
+from tests.helpers import DEEP, assert_gradients_match, assert_matches, tensors_in, text_runner
 from tests.models.zoo import ZOO
 
 pytestmark = pytest.mark.slow
@@ -14,10 +14,10 @@ every_architecture = pytest.mark.parametrize("name", ZOO)
 
 
 @every_architecture
-@pytest.mark.parametrize("engine", ["xla", "iree", "tosa"])
+@pytest.mark.parametrize("engine", ["native", "xla", "iree", "tosa"])
 def test_static(name, engine):
     model, inputs = ZOO[name].build(), ZOO[name].inputs(2)
-    assert_matches(torchlower.compile(model, (), inputs, engine=engine)(**inputs), model(**inputs))
+    assert_matches(torchlower.compile(model, (), inputs, engine=engine)(**inputs), model(**inputs), cancels=DEEP)
 
 
 @every_architecture
@@ -27,11 +27,11 @@ def test_dynamic_batch(name, target):
     spec = {argument: {0: Dim.DYNAMIC} for argument in inputs}
     run = text_runner(torchlower.lower(model, (), inputs, target=target, dynamic_shapes=spec))
     inputs = ZOO[name].inputs(3)
-    assert_matches(run(*inputs.values()), tensors_in(model(**inputs)))
+    assert_matches(run(*inputs.values()), tensors_in(model(**inputs)), cancels=DEEP)
 
 
 @every_architecture
-@pytest.mark.parametrize("engine", ["xla", "iree"])
+@pytest.mark.parametrize("engine", ["native", "xla", "iree"])
 def test_gradients(name, engine):
     assert_gradients_match(ZOO[name].build(), ZOO[name].inputs(2), engine)
 
@@ -53,4 +53,4 @@ PRETRAINED = {
 def test_pretrained(name):
     model, inputs = transformers.AutoModel.from_pretrained(name).eval(), PRETRAINED[name]()
     with torch.no_grad():
-        assert_matches(torchlower.compile(model, (), inputs)(**inputs), model(**inputs), 1e-3)
+        assert_matches(torchlower.compile(model, (), inputs)(**inputs), model(**inputs), 1e-3, cancels=DEEP)

@@ -9,7 +9,7 @@ import torchlower
 from tests.helpers import assert_matches, check_against_eager
 from torchlower.runtime.compiled import CompiledFunction
 
-ENGINES = pytest.mark.parametrize("engine", ["xla", "iree"])
+ENGINES = pytest.mark.parametrize("engine", ["native", "xla", "iree"])
 ROWS = 4096  # enough for the engines to write in place
 
 

@@ -112,7 +112,7 @@ def every_backward_activation(g, x):
 def test_backward_activations_called_directly(target):
     args = torch.randn(4, 6), 3 * torch.randn(4, 6)
     module = fx.export_and_import(Calls(every_backward_activation), *args, output_type=target)
-    assert_matches(text_runner(module)(*args), every_backward_activation(*args))
+    assert_matches(text_runner(module)(*args), every_backward_activation(*args), cancels="a saturated gate is 1 - 1")
 
 
 @both_targets

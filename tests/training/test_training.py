@@ -44,7 +44,12 @@ class Twins:
             nn.utils.clip_grad_norm_(self.eager.parameters(), self.options["max_grad_norm"])
         self.eager_optimizer.step()
         assert_matches(self.step(*args, **kwargs), expected, self.tolerance)
-        assert_matches(self.model.state_dict(), self.eager.state_dict(), self.tolerance)
+        assert_matches(
+            self.model.state_dict(),
+            self.eager.state_dict(),
+            self.tolerance,
+            cancels="a weight near 0 moves as far as any",
+        )
         ours, theirs = (o.state_dict()["state"] for o in (self.optimizer, self.eager_optimizer))
         assert {i: sorted(s) for i, s in ours.items()} == {i: sorted(s) for i, s in theirs.items()}
         assert_matches([[ours[i][key] for key in state] for i, state in theirs.items()], theirs, self.tolerance)

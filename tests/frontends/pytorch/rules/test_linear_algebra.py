@@ -27,7 +27,12 @@ def test_spectra_of_degenerate_matrices(dtype):
     assert_matches([s, values], [linalg.svdvals(a), linalg.eigvalsh(a + a.mH)], tolerance)
     assert_matches([u.mH @ u, vh @ vh.mH, vectors.mH @ vectors], [one] * 3, tolerance)
     assert_matches([u * s[:, None] @ vh, vectors * values[:, None] @ vectors.mH], [a, a + a.mH], tolerance)
-    assert_matches(general_vectors * general_values[:, None], a.to(general_vectors.dtype) @ general_vectors, tolerance)
+    assert_matches(
+        general_vectors * general_values[:, None],
+        a.to(general_vectors.dtype) @ general_vectors,
+        tolerance,
+        cancels="a null vector gives 0",
+    )
 
 
 @pytest.mark.parametrize(("dtype", "hermitian"), [(torch.float64, False), (torch.complex128, True)], ids=str)
@@ -61,7 +66,7 @@ def test_long_transforms(n):
         return torch.fft.rfft(x), torch.fft.irfft(x, n)
 
     x = torch.randn(2, n)
-    assert_matches(interpreted(transforms, x), transforms(x), 1e-5)
+    assert_matches(interpreted(transforms, x), transforms(x), 1e-5, cancels="each frequency sums every element")
 
 
 def test_a_transform_of_any_length():

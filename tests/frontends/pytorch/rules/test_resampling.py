@@ -29,7 +29,7 @@ def test_a_scale_that_keeps_the_size(mode):
         return [functional.interpolate(x, scale_factor=(1.2, scale), mode=mode) for scale in (1.1, 2.1, 30.0)]
 
     x = torch.randn(1, 2, 4, 5)
-    assert_matches(interpreted(resize, x), resize(x), 1e-5)
+    assert_matches(interpreted(resize, x), resize(x), 1e-5, cancels="cubic weights have both signs")
 
 
 @pytest.mark.parametrize("name", ["upsample_bicubic2d", "upsample_bilinear2d", "_upsample_bicubic2d_aa"])
