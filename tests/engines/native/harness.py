@@ -53,7 +53,9 @@ class GuardedWorkspace(executable.Workspace):
 
 def build(graph, cpu="host", donated=None, winograd=True, isolated=False):
     graph = run_pipeline(legalize.pipeline(), graph)
-    return executable.NativeExecutable(graph, describe(cpu), donated or {}, winograd, isolated=isolated)
+    return executable.NativeExecutable(
+        graph, describe(cpu) if isinstance(cpu, str) else cpu, donated or {}, winograd, isolated=isolated
+    )
 
 
 def call(compiled, arrays):

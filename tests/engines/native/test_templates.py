@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+import torch
 
 from tests.engines.native.harness import build, call_guarded, on_cpus
+from torchlower.engines.native.processor import host
 from torchlower.ir import DType, TensorType, ops, sizes
 from torchlower.ir.builder import trace
 from torchlower.ir.composites.attention import attention
@@ -109,6 +111,33 @@ def test_attention_keeps_a_nan_to_its_row():
         "attention",
         make=spoiled,
     )
+
+
+@pytest.fixture
+def medium_precision():
+    torch.set_float32_matmul_precision("medium")
+    yield
+    torch.set_float32_matmul_precision("highest")
+
+
+def in_bf16(*shape):
+    """Numbers that rounding leaves alone, so that the interpreter's result is the one to expect."""
+    return normal(*shape).astype(DType.BF16.numpy).astype(np.float32)
+
+
+with_bf16 = pytest.mark.skipif(not host().multiplies_bf16, reason="needs bf16 instructions")
+both_units = pytest.mark.parametrize("cpu", [host(), host().without_matrix_unit()], ids=["matrix", "vector"])
+
+
+@with_bf16
+@both_units
+def test_bf16_products(cpu, medium_precision):
+    weights, filters = in_bf16(45, 70), in_bf16(38, 7, 3, 3)
+
+    def function(x, image):
+        return x @ ops.constant(weights) + 1, ops.conv(image, ops.constant(filters), (2, 1), [(1, 1), (1, 1)], groups=2)
+
+    check(function, [(N, 45), (2, 14, N, 5)], cpu, "bf16 product", [{N: 1}, {N: 49}, {N: 600}], make=in_bf16)
 
 
 def test_large_sums_are_as_accurate_as_a_rounding():

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llvmlite import binding
@@ -46,6 +46,18 @@ class Processor:
     @property
     def converts_halves(self) -> bool:
         return "f16c" in self.features or self.architecture == "aarch64"
+
+    @property
+    def multiplies_bf16(self) -> bool:
+        return "avx512bf16" in self.features and self.vector_bytes == 64
+
+    @property
+    def has_matrix_unit(self) -> bool:
+        return self.multiplies_bf16 and "amx-bf16" in self.features
+
+    def without_matrix_unit(self) -> "Processor":
+        gone = {name for name in self.features if name.startswith("amx")}
+        return replace(self, features=self.features - gone, missing=self.missing | gone)
 
     @property
     def runs_here(self) -> bool:

@@ -42,6 +42,7 @@ from torchlower.engines.native.codegen.language import (
     larger,
     literal,
     loop,
+    only_if,
     select,
     smaller,
     strips,
@@ -55,7 +56,7 @@ from torchlower.ir.primitives import identity_of
 
 CACHE_LINE = 64
 _SHORTEST_CLAIM = 3000  # cycles; less work than this is not worth handing to another thread
-_LONGEST_SINGLE_SUM = 128  # terms in one f32 accumulator; a longer sum is kept in f64
+_LONGEST_SINGLE_SUM = 32  # terms in one f32 accumulator; a longer sum is kept in f64
 _UNROLLED_REDUCTION = 4
 
 
@@ -237,7 +238,7 @@ class Kernel(Function):
         allowed = literal(True, DType.BOOL) if where is TRUE else self.evaluate(where, point)
         if allowed.lanes > 1:
             allowed, mask = literal(True, DType.BOOL), allowed if mask is None else allowed & mask
-        for _ in filter(None, branches(allowed)):
+        for _ in only_if(allowed):
             new = (self.evaluate(source, point) if value is None else value).splat(point.lanes)
             address = self._address(self.writing(buffer), buffer, expr.at, point)
             if combiner != "set":
@@ -253,7 +254,7 @@ class Kernel(Function):
             return result.get()
         for arm, chosen in zip(expr.operands[1:], (condition, ~condition), strict=True):
             mask = chosen if point.mask is None else chosen & point.mask
-            for _ in filter(None, branches(literal(True) if arm.op == "constant" else any_lane(mask))):
+            for _ in only_if(literal(True) if arm.op == "constant" else any_lane(mask)):
                 result.set(select(chosen, self.evaluate(arm, replace(point, mask=mask)), result.get()))
         return result.get()
 

@@ -399,6 +399,11 @@ def branches(condition: Val) -> Iterator[bool]:
     function.scopes[-1].lines += [*text, f"{after}:"]
 
 
+def only_if(condition: Val) -> Iterator[bool]:
+    """As `when`, for a `for` statement, and with no branch if the condition is known."""
+    return filter(None, branches(condition))
+
+
 @contextlib.contextmanager
 def when(condition: Val) -> Iterator[None]:
     function = current()

@@ -7,7 +7,7 @@ from torchlower.engines.native.algebra.expressions import TRUE, both, within
 from torchlower.engines.native.algebra.formulas import sizes_of
 from torchlower.engines.native.algebra.index import ZERO, Index, Var, ceil_div, maximum, minimum, product, unflatten
 from torchlower.engines.native.codegen.kernel import Kernel, Point
-from torchlower.engines.native.codegen.language import Module, Variable, branches, fma, literal, loop, select
+from torchlower.engines.native.codegen.language import Module, Variable, fma, literal, loop, only_if, select
 from torchlower.engines.native.codegen.operations import convert
 from torchlower.engines.native.codegen.pointers import Pointer
 from torchlower.engines.native.kernels.template import Epilogue, Operands, Template
@@ -77,7 +77,7 @@ class Depthwise(Template):
                     sums = [Variable(literal(0, self.dtype, lanes)) for _ in range(length)]
                     for number in loop(math.prod(rows)):
                         at = point.first_lane.at(row, number)
-                        for _ in filter(None, branches(kernel.evaluate(has_row, at))):
+                        for _ in only_if(kernel.evaluate(has_row, at)):
                             taps = [
                                 self.weights.offset([*unflatten(row.index, rows), ZERO + tap, ZERO, channel.index])
                                 for tap in range(columns)
@@ -95,7 +95,7 @@ class Depthwise(Template):
                     for pixel, total in enumerate(sums):
                         epilogue = epilogues[0].at([*(var.index for var in outer), first + pixel, channel.index])
                         exists = TRUE if width.low >= length else within(first + pixel, width)
-                        for _ in filter(None, branches(kernel.evaluate(exists, unit))):
+                        for _ in only_if(kernel.evaluate(exists, unit)):
                             epilogue(kernel, point, convert(total.get(), node.result.dtype))
         flops = product([2, *node.result.shape, *window])
         return [kernel.launch(Description("depthwise", flops), length * math.prod(window) * channels.estimate / lanes)]

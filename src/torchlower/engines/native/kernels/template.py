@@ -19,11 +19,13 @@ Elements: TypeAlias = Callable[[Position], Expr]
 
 
 class Operands(Protocol):
+    repeats: bool  # whether the template is in a loop
+
     def constant(self, value: Value) -> np.ndarray | None:
         """The value, if it is known now."""
 
-    def packed(self, array: np.ndarray, form: Hashable, make: Callable[[], Buffer]) -> Buffer:
-        """The buffer that `make` gives, which all who want this array in this form share."""
+    def packed(self, array: np.ndarray, form: Hashable, buffer: Buffer) -> Buffer:
+        """`buffer`, or an equal one if this array was wanted in this form before."""
 
     def zeros(self, dtype: DType, count: int) -> Buffer:
         """What a row in the padding is read from."""

@@ -32,6 +32,7 @@ from torchlower.engines.native.codegen.language import (
 from torchlower.engines.native.codegen.operations import convert
 from torchlower.engines.native.codegen.pointers import Pointer
 from torchlower.engines.native.kernels.nests import cycles
+from torchlower.engines.native.kernels.template import Epilogue
 from torchlower.engines.native.kernels.transposing import transpose
 from torchlower.engines.native.processor import Processor
 from torchlower.ir import DType
@@ -107,11 +108,11 @@ class Tile:
                     height, heights[1:], rows, panel, depth, sums, stride=stride, taps=taps, adds=adds, ahead=ahead
                 )
 
-    def prefetch(self, following: Pointer, depth: Number, tile: Val, tiles: Number, fewest_tiles: int) -> "Prefetch":
-        """While `tiles` pass over one panel, each fetches its share of the one that is `following`."""
+    def prefetch(self, panel: Pointer, depth: Number, tile: Val, tiles: Number, fewest_tiles: int) -> "Prefetch":
+        """While `tiles` pass over one panel, each fetches its share of the one that follows it."""
         step = (larger(tiles, 1) + (self.row_bytes - 1)) // larger(tiles, 1)
         lines = -(-self.row_bytes // (CACHE_LINE * max(fewest_tiles, 1)))
-        return Prefetch(Pointer(following.register, DType.U8) + tile * step * depth, step, lines)
+        return Prefetch(Pointer(panel.register, DType.U8) + (tile * step + self.row_bytes) * depth, step, lines)
 
 
 @dataclass(frozen=True)
@@ -149,6 +150,8 @@ def _write_tile(module: Module, tile: Tile, height: int, prefetched_lines: int) 
 
 def share(part: Number, parts: Number, total: Number) -> tuple[Val, Val]:
     """The start and the end of one of `parts` nearly equal parts."""
+    if as_val(parts).known == 1:
+        return literal(0), as_val(total)
     part, divisor = as_val(part), larger(parts, 1) if isinstance(parts, Val) and not parts.known else parts
     return part * total // divisor, (part + 1) * total // divisor
 
@@ -182,7 +185,7 @@ def pack(
                 target = panel + row * tile.width
                 for column in range(0, 0 if is_full else tile.width, lanes):
                     (target + column).store(literal(0, tile.stored, lanes))
-                for j, mask in vectors_of_panel(n.extent, count, tile, is_full):
+                for j, mask in vectors_of_panel(n.extent, count, tile.width, lanes, is_full):
                     source = point.at(k, top + row).vector(n, left + j, lanes, mask)
                     (target + j).store(kernel.evaluate(element, source).splat(lanes))
         return
@@ -202,8 +205,30 @@ def fullness(columns: Index, remaining: Val, width: int) -> Iterable[bool]:
     return branches(remaining >= width)
 
 
-def vectors_of_panel(columns: Index, remaining: Val, tile: Tile, is_full: bool) -> Iterable[tuple[Number, Val | None]]:
+def vectors_of_panel(
+    columns: Index, remaining: Val, width: int, lanes: int, is_full: bool
+) -> Iterable[tuple[Number, Val | None]]:
     """The first column of each vector in a panel, and its mask."""
     if is_full:
-        return [(j, None) for j in range(0, tile.width, tile.lanes)]
-    return strips(0, remaining if columns.known is None else columns.known % tile.width, tile.lanes)
+        return [(j, None) for j in range(0, width, lanes)]
+    return strips(0, remaining if columns.known is None else columns.known % width, lanes)
+
+
+def finish(
+    kernel: Kernel,
+    epilogue: Epilogue,
+    point: Point,
+    rows: tuple[Var, Val, Val],
+    columns: tuple[Var, Val],
+    sums: Pointer,
+    width: int,
+    dtype: DType,
+) -> None:
+    """Hands a tile's sums to the epilogue: some `rows` (the variable, its start and its end) of a panel's `columns`."""
+    (m, first, end), (n, left), lanes = rows, columns, kernel.processor.lanes(sums.dtype)
+    remaining = kernel.index(n.extent) - left
+    for is_full in fullness(n.extent, remaining, width):
+        for row in loop(end - first):
+            for j, mask in vectors_of_panel(n.extent, remaining, width, lanes, is_full):
+                total = convert((sums + row * width + j).load(lanes), dtype)
+                epilogue(kernel, point.at(m, first + row).vector(n, left + j, lanes, mask), total)

@@ -140,9 +140,7 @@ class Winograd(Template):
             np.matmul(to_points, taps, out=panels.reshape(len(taps), self.points, -1))
 
         count = -(-self.outputs // tile.width) * tile.width * self.points * self.inputs
-        return self.operands.packed(
-            weights, ("winograd", self.side, tile.width), lambda: constant_buffer(F32, count, fill)
-        )
+        return self.operands.packed(weights, ("winograd", self.side, tile.width), constant_buffer(F32, count, fill))
 
     def _is_fused(self, processor: Processor) -> bool:
         return self.points * self.inputs * self.outputs * 4 <= processor.cache_bytes * 3 // 4
@@ -201,7 +199,7 @@ class Winograd(Template):
                                     inputs + point * size(input_stride) + (top - first + row) * self.inputs
                                 ).address
                             ahead = tile.prefetch(
-                                filters + self.inputs * tile.width,
+                                filters,
                                 self.inputs,
                                 part - first_tile,
                                 end_tile - first_tile,
@@ -264,6 +262,6 @@ class Winograd(Template):
         for is_full in fullness(channel.extent, remaining, tile.width):
             for y in loop(height):
                 for x in loop(width):
-                    for first, mask in vectors_of_panel(channel.extent, remaining, tile, is_full):
+                    for first, mask in vectors_of_panel(channel.extent, remaining, tile.width, lanes, is_full):
                         point = patch.at(down, y).at(right, x).vector(channel, left + first, lanes, mask)
                         epilogue(kernel, point, (pixels + (y * side + x) * tile.width + first).load(lanes))

@@ -60,6 +60,8 @@ class Block:
 
     def __init__(self, context: Context, graph: Graph, arguments: Sequence[Place | Value], outer: Block | None = None):
         self.context, self.graph, self.outer = context, graph, outer
+        self.repeats = outer is not None and graph in outer._bodies
+        self._bodies: set[Graph] = set()
         self.packed, self.zeros = context.packed, context.zeros
         self._given = dict(zip(graph.arguments, arguments, strict=True))
         self._layouts, self._users = Layouts(graph), graph.users()
@@ -304,6 +306,7 @@ class Block:
 
     def _loop(self, node: Node) -> Loop:
         condition, body = node["condition"], node["body"]
+        self._bodies.add(body)
         carried = [self.stored(value) for value in node.results]
         for place, initial in zip(carried, node.operands, strict=False):
             self._fill(place, initial, (self._now, _BEFORE))

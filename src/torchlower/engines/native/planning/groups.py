@@ -42,18 +42,23 @@ class Request:
 
     def passed_on(self, position: Position, use: Use) -> Request:
         guarded = self.is_guarded or use.is_guarded
-        return Request(self.group, position, self.loops + use.loops, self.share * use.share, guarded, self.depth + 1)
+        loops = self.moving_loops + use.loops if use.loops else self.loops
+        return Request(self.group, position, loops, self.share * use.share, guarded, self.depth + 1)
 
     @property
     def variables(self) -> frozenset[Var]:
         return frozenset().union(*(digit.variables for digit in self.position))
 
     @property
-    def evaluations(self) -> float:
-        """How often the element is computed, once that is hoisted out of the loops that do not move it."""
+    def moving_loops(self) -> tuple[Var, ...]:
+        """Those that are still around the element once it is hoisted."""
         variables = self.variables
-        depth = max((at + 1 for at, var in enumerate(self.loops) if var in variables), default=0)
-        return math.prod(var.extent.estimate for var in self.loops[:depth]) * self.share if depth else 1
+        return self.loops[: max((at + 1 for at, var in enumerate(self.loops) if var in variables), default=0)]
+
+    @property
+    def evaluations(self) -> float:
+        loops = self.moving_loops
+        return math.prod(var.extent.estimate for var in loops) * self.share if loops else 1
 
 
 def _is_free(node: Node) -> bool:

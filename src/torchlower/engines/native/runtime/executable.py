@@ -14,13 +14,14 @@ import torch
 from torchlower.engines.native.algebra.buffers import Buffer
 from torchlower.engines.native.codegen.language import Module
 from torchlower.engines.native.legalize import complex_as_pairs
+from torchlower.engines.native.planning.context import Liberties
 from torchlower.engines.native.planning.program import plan
 from torchlower.engines.native.processor import Processor
 from torchlower.engines.native.runtime import entry, jit, library
 from torchlower.engines.native.runtime.peak import peak_flops
 from torchlower.engines.profile import KernelTime, Profile
 from torchlower.errors import ArgumentError
-from torchlower.ir import Graph
+from torchlower.ir import DType, Graph
 from torchlower.passes.exactness import exact_convolutions
 from torchlower.tensors import CPU, TORCH_DTYPES
 
@@ -50,7 +51,7 @@ class Workspace(Words):
 _idle_workspaces: list[Workspace] = []  # all programs share them, so there is one for each call in flight
 
 
-def _store_constants(buffers: Sequence[Buffer], offsets: Sequence[int], size: int) -> np.ndarray:
+def store_constants(buffers: Sequence[Buffer], offsets: Sequence[int], size: int) -> np.ndarray:
     """In the order of their use, so that a prefetch past the end of one layer's weights finds the next one's."""
     slack = _HUGE_PAGE if size >= _HUGE_PAGE else 1
     pages = mmap.mmap(-1, size + slack, mmap.MAP_PRIVATE)
@@ -71,14 +72,23 @@ class NativeExecutable:
         self, graph: Graph, processor: Processor, donated: Mapping[int, int], winograd: bool, *, isolated: bool = False
     ) -> None:
         types = [result.type for result in graph.results]
-        graph, module = complex_as_pairs(graph), Module(processor)
-        convolutions = {node for node in graph.walk() if node.op == "conv"} if winograd else set()
-        program = plan(module, graph, donated, convolutions and convolutions - exact_convolutions(graph))
+        graph, bf16 = complex_as_pairs(graph), torch.get_float32_matmul_precision() == "medium"
+        has_bf16 = bf16 or any(x.dtype is DType.BF16 for node in graph.walk() for x in node.operands)
+        if not (
+            has_bf16
+            and processor.has_matrix_unit
+            and jit.function(jit.runtime()[library.ALLOW_MATRIX_UNIT], 0, returns=True)()
+        ):
+            processor = processor.without_matrix_unit()
+        module, has_convolutions = Module(processor), any(node.op == "conv" for node in graph.walk())
+        program = plan(
+            module, graph, donated, Liberties(exact_convolutions(graph) if has_convolutions else (), winograd, bf16)
+        )
         writer = entry.EntryWriter(module, graph, program, isolated)
         self._interface = interface = writer.write()
         self._processor = processor
         self._code = jit.load(module, [entry.MEASURE, entry.RUN], jit.runtime())
-        self._constants = _store_constants(writer.constants, writer.offsets, interface.constant_bytes)
+        self._constants = store_constants(writer.constants, writer.offsets, interface.constant_bytes)
         self._run = jit.function(self._code[entry.RUN], 1, returns=True)
         self._measure = jit.function(self._code[entry.MEASURE], 1)
         self._idle_frames: list[Words] = []
@@ -159,7 +169,7 @@ class NativeExecutable:
         return "\n".join(lines)
 
     def profile(self, arguments: Sequence[torch.Tensor]) -> Profile:
-        """The fastest of a few calls. State is copied first, so the arguments stay as they are."""
+        """Each kernel's fastest of a few calls. State is copied first, so the arguments stay as they are."""
         launches, frame, calls = self._interface.launches, self._new_frame(), []
         donated = {argument for _, argument in self._others}
         for _ in range(_PROFILED_CALLS):
@@ -167,9 +177,7 @@ class NativeExecutable:
             frame.words[library.TIMINGS] = timings.ctypes.data
             self._call(frame, [x.clone() if at in donated else x for at, x in enumerate(arguments)])
         kernels = []
-        for launch, (start, total, count) in zip(
-            launches, min(calls, key=lambda each: each[:, 1].sum()).tolist(), strict=True
-        ):
+        for launch, (start, total, count) in zip(launches, np.min(calls, axis=0).tolist(), strict=True):
             what = launch.description
             flops = what.flops.evaluate(lambda atom: frame.words[self._interface.symbols[atom]]) * count
             name = f"{what.kind} {what.result}"

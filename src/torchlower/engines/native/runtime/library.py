@@ -5,12 +5,14 @@ A call's state is its *frame*, an array of 64-bit slots. A *holding* is two word
 """
 
 from torchlower.engines.native.codegen.language import (
+    I64,
     Function,
     Module,
     Variable,
     branches,
     call,
     larger,
+    leave,
     loop,
     select,
     when,
@@ -27,8 +29,8 @@ _KERNEL, _LENGTH, _GRAIN, _UNITS, _PARAMETERS = 0, 1, 2, 3, 5
 TIMING_WORDS = 3  # for each step: its first start, its nanoseconds in all, and how often it ran
 WORKSPACE_WORDS, _ALLOCATE, _FREE = 4, 2, 3
 
-RUN_STEPS, RESERVE, RELEASE, FORGET_WORKERS = SYMBOLS = [
-    f"torchlower_{name}" for name in ("run_steps", "reserve", "release", "forget_workers")
+RUN_STEPS, RESERVE, RELEASE, FORGET_WORKERS, ALLOW_MATRIX_UNIT = SYMBOLS = [
+    f"torchlower_{name}" for name in ("run_steps", "reserve", "release", "forget_workers", "allow_matrix_unit")
 ]
 
 
@@ -88,9 +90,15 @@ def _write_reserve(module: Module) -> Function:
     return function
 
 
+def _write_allow_matrix_unit(module: Module) -> Function:
+    with Function(module, "allow_matrix_unit", 0, returns=True) as function:
+        leave(system.allow_matrix_unit().to(I64))
+    return function
+
+
 def library(processor: Processor) -> Module:
     module = Module(processor)
-    writers = _write_run_steps, _write_reserve, _write_release, pool.write_forget_workers
+    writers = _write_run_steps, _write_reserve, _write_release, pool.write_forget_workers, _write_allow_matrix_unit
     for symbol, write in zip(SYMBOLS, writers, strict=True):
         module.add(write(module), exported_as=symbol)
     return module

@@ -1,9 +1,10 @@
 """Every call into the operating system that generated code makes.
 
-All are POSIX, but for those about cores and huge pages, which only Linux has and which other systems do without.
+All are POSIX, but for those about cores, huge pages and AMX, which only Linux has and others do without.
 """
 
 from torchlower.engines.native.codegen.language import (
+    BOOL,
     I32,
     I64,
     Number,
@@ -24,6 +25,7 @@ SLEEPER_WORDS = 32  # room for a mutex and a condition variable on any system
 _CONDITION = 16
 _MASK_WORDS = 16  # a `cpu_set_t`
 _HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
+_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
 
 
 def _libc(name: str, *arguments: Number | Pointer) -> Val:
@@ -53,6 +55,15 @@ def allocate(target: Pointer, size: Val) -> None:
 
 def free(address: Val) -> None:
     current().do(declared("free", "void", [address]))
+
+
+def allow_matrix_unit() -> Val:
+    """Linux lets a process use AMX only once it has asked. Gives whether it may."""
+    if not _is_linux() or current().processor.architecture != "x86_64":
+        return literal(False, BOOL)
+    current().module.declarations["declare i64 @syscall(i64, ...)"] = None
+    request = f"i64 {_ARCH_PRCTL}, i64 {_REQUEST_PERMISSION}, i64 {_TILE_DATA}"
+    return current().effect(f"call i64 (i64, ...) @syscall({request})", I64).eq(0)
 
 
 def pause() -> None:

@@ -1,0 +1,147 @@
+"""Matrix products and convolutions as one form, in which they differ only in how a row of the left operand is found.
+
+result[batch, m, n] = the sum over tap and k of left[batch, m, tap, k] * right[batch, tap, k, n]
+"""
+
+import math
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from torchlower.engines.native.algebra.buffers import Place
+from torchlower.engines.native.algebra.expressions import TRUE, Expr, both, load, within
+from torchlower.engines.native.algebra.formulas import Position, sizes_of
+from torchlower.engines.native.algebra.index import ONE, ZERO, Index, Var, product, unflatten
+from torchlower.engines.native.codegen.kernel import Kernel, Point
+from torchlower.engines.native.codegen.language import select
+from torchlower.engines.native.codegen.pointers import Pointer
+from torchlower.engines.native.kernels.template import Elements, Operands
+from torchlower.ir import DType, Node, Value
+from torchlower.ir.primitives import free_axes
+
+_READ_ONCE = 256  # rows; a product of no more packs each element of its right operand just once
+
+
+class Contraction:
+    kind: str
+    form: Hashable  # what `right_matrices` depends on
+    left: Place
+
+    def __init__(self, node: Node, operands: Operands, *extents: Index) -> None:
+        self.node, self.weights = node, operands.constant(node.operands[1])
+        self.batch, self.m, self.tap, self.k, self.n = map(Var, extents)
+        self.depth, self.flops = self.tap.extent * self.k.extent, product([2, *extents])
+
+    def left_row(self) -> tuple[Position, Expr]:
+        """The position of a row's first element in the left operand, and whether it is there and not padding."""
+        raise NotImplementedError
+
+    def right_element(self, depth: Index) -> Expr:
+        """For a right operand that is not constant."""
+        raise NotImplementedError
+
+    def right_matrices(self, array: np.ndarray) -> np.ndarray:
+        """As `[batch, depth, n]`."""
+        raise NotImplementedError
+
+    def result_position(self) -> Position:
+        raise NotImplementedError
+
+    def row(self, kernel: Kernel, point: Point, first: Pointer, zeros: Pointer) -> Pointer:
+        """The row for a batch, an `m` and a tap. `first` is the left operand's buffer, or some way into it."""
+        position, is_inside = self.left_row()
+        row = first + kernel.index(self.left.offset(position), point)
+        if is_inside is TRUE:
+            return row
+        return Pointer.at(select(kernel.evaluate(is_inside, point), row.address, zeros.address), row.dtype)
+
+
+def _placed(groups: Sequence[Sequence[int]], *positions: Position) -> list[Index]:
+    digits = {
+        axis: at for axes, part in zip(groups, positions, strict=True) for axis, at in zip(axes, part, strict=True)
+    }
+    return [digits[axis] for axis in sorted(digits)]
+
+
+def _lengths(x: Value, axes: Sequence[int]) -> list[Index]:
+    return [sizes_of(x)[axis] for axis in axes]
+
+
+class Dot(Contraction):
+    kind = "product"
+    right: Elements
+
+    def __init__(self, node: Node, operands: Operands, dtype: DType) -> None:
+        a, b = node.operands
+        sides = zip(node.operands, node["batch"], node["contract"], strict=True)
+        self.axes = [(batch, tuple(free_axes(x.rank, batch, summed)), summed) for x, batch, summed in sides]
+        self.batches, self.rows, self.depths = (_lengths(a, axes) for axes in self.axes[0])
+        self.columns, self.form = _lengths(b, self.axes[1][1]), self.axes[1]
+        batch, rows, depth, columns = map(product, (self.batches, self.rows, self.depths, self.columns))
+        super().__init__(node, operands, batch, rows, ONE, depth, columns)
+        self.left = operands.contiguous(a, node["contract"][0], dtype)
+        if self.weights is None:
+            self.right = operands.elements(b, once=rows.high <= _READ_ONCE)
+
+    def left_row(self) -> tuple[Position, Expr]:
+        batch, row = unflatten(self.batch.index, self.batches), unflatten(self.m.index, self.rows)
+        return _placed(self.axes[0], batch, row, [ZERO] * len(self.depths)), TRUE
+
+    def right_element(self, depth: Index) -> Expr:
+        batch, column = unflatten(self.batch.index, self.batches), unflatten(self.n.index, self.columns)
+        return self.right(_placed(self.axes[1], batch, column, unflatten(depth, self.depths)))
+
+    def right_matrices(self, array: np.ndarray) -> np.ndarray:
+        batch, free, summed = self.axes[1]
+        shape = [var.extent.estimate for var in (self.batch, self.k, self.n)]
+        return array.transpose(*batch, *summed, *free).reshape(shape)
+
+    def result_position(self) -> Position:
+        groups = zip((self.batch, self.m, self.n), (self.batches, self.rows, self.columns), strict=True)
+        return [digit for var, shape in groups for digit in unflatten(var.index, shape)]
+
+
+class Convolution(Contraction):
+    """Channels last. A group is a batch, a pixel of the result a row, and a tap in the padding a row of zeros."""
+
+    kind = "convolution"
+
+    def __init__(self, node: Node, operands: Operands, dtype: DType) -> None:
+        x, weights = node.operands
+        *window, inputs, outputs = sizes_of(weights)
+        self.form = groups = node["groups"]
+        self.inputs, self.pixels = inputs, sizes_of(node.result)[:-1]
+        # Without padding, the taps along the last axis lie side by side and make one long tap.
+        is_run = groups == 1 and node["dilations"][-1] == 1 and node["padding"][-1] == (0, 0)
+        self.window, depth = (window[:-1], window[-1] * inputs) if is_run else (window, inputs)
+        super().__init__(
+            node, operands, ONE * groups, product(self.pixels), product(self.window), depth, outputs // groups
+        )
+        self.left = operands.contiguous(x, [x.rank - 2, x.rank - 1] if depth != inputs else [x.rank - 1], dtype)
+        self.channel = self.batch.index * self.n.extent + self.n.index
+        if self.weights is None:
+            self.right = operands.contiguous(weights, [weights.rank - 1], dtype)
+
+    def left_row(self) -> tuple[Position, Expr]:
+        node, (image, *pixel) = self.node, unflatten(self.m.index, self.pixels)
+        taps = [*unflatten(self.tap.index, self.window), ZERO]
+        axes = zip(pixel, taps, node["strides"], node["dilations"], node["padding"], strict=False)
+        source = [at * stride + tap * dilation - low for at, tap, stride, dilation, (low, _) in axes]
+        is_inside = TRUE
+        for at, size, padding in zip(source, sizes_of(node.operands[0])[1:-1], node["padding"], strict=True):
+            is_inside = both(is_inside, within(at, size)) if any(padding) else is_inside
+        return [image, *source, self.batch.index * self.inputs], is_inside
+
+    def right_element(self, depth: Index) -> Expr:
+        return load(self.right, [*unflatten(depth, self.node.operands[1].shape[:-1]), self.channel])
+
+    def right_matrices(self, array: np.ndarray) -> np.ndarray:
+        return array.reshape(math.prod(array.shape[:-1]), self.node["groups"], -1).swapaxes(0, 1)
+
+    def result_position(self) -> Position:
+        return [*unflatten(self.m.index, self.pixels), self.channel]
+
+
+def contraction(node: Node, operands: Operands, dtype: DType) -> Contraction:
+    """`dtype` is that in which the left operand is wanted."""
+    return (Convolution if node.op == "conv" else Dot)(node, operands, dtype)
