@@ -1,16 +1,14 @@
 """From a loaded model to its first result, in a fresh process with an empty cache, and then in a second process."""
 
-import multiprocessing
 import os
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
 import torchlower
 from benchmarks import workloads
-from benchmarks.timing import check_agreement, print_heading, print_means, print_row
+from benchmarks.timing import check_agreement, in_fresh_process, print_heading, print_means, print_row
 
 
 @torch.no_grad()
@@ -23,25 +21,22 @@ def _first_result(side, name, folder):
     if side == "inductor":
         result = torch.compile(model, dynamic=False, options={"freezing": True})(*args)
     else:
-        result = torchlower.compile(model, args)(*args)
+        result = torchlower.compile(model, args, engine=side)(*args)
     seconds = time.perf_counter() - start
     check_agreement(result, expected)
     return seconds
 
 
-def _apart(*arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_first_result, *arguments).result()
-
-
 def run(names):
-    columns = ("Model", "Inductor, cold (s)", "XLA, cold (s)", "XLA, second process (s)")
-    print_heading("The first result", *columns, "Ratio, cold")
+    columns = ("Model", "Inductor, cold (s)", "XLA, cold (s)", "Native, cold (s)", "Native, second process (s)")
+    print_heading("The first result", *columns, "Against Inductor")
     ratios = {}
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
-            seconds = [_apart(side, name, folder) for side in ("inductor", "xla", "xla")]
-        ratios[name] = seconds[0] / seconds[1]
+            seconds = [
+                in_fresh_process(_first_result, side, name, folder) for side in ("inductor", "xla", "native", "native")
+            ]
+        ratios[name] = seconds[0] / seconds[2]
         print_row(name, *(f"{each:.1f}" for each in seconds), f"{ratios[name]:.1f}x")
     print_means("Geometric mean", len(columns), [[ratio] for ratio in ratios.values()])
     return ratios

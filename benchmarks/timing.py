@@ -1,14 +1,16 @@
 """Timing in turns, and printing what was measured."""
 
 import functools
+import multiprocessing
 import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 
 import torch
 
-import torchlower
 from torchlower import trees
+from torchlower.engines.native.runtime.peak import peak_flops
 
 _SHORTEST_TURN = 0.04  # seconds
 
@@ -44,11 +46,13 @@ def race(sides, seconds=5.0, min_rounds=7):
 
 @functools.cache
 def peak():
-    """Floating-point operations per second in a large product, by the faster of PyTorch and XLA."""
-    a, b = torch.randn(2, 1536, 1536)
-    compiled = torchlower.compile(lambda a, b: a @ b, (a, b))
-    times = race({"eager": lambda: a @ b, "xla": lambda: compiled(a, b)}, seconds=2)
-    return 2 * len(a) ** 3 / min(timing.median for timing in times.values())
+    """Floating-point operations per second in multiply-adds on registers, on all threads."""
+    return peak_flops()
+
+
+def in_fresh_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def check_agreement(actual, expected):

@@ -1,4 +1,4 @@
-"""Lowers pretrained ResNet-18 and runs it on XLA, then trains a small network through `torch.compile`."""
+"""Lowers pretrained ResNet-18 to MLIR, runs it on the native engine, and trains a small network."""
 
 import statistics
 import time
@@ -32,9 +32,9 @@ def run_resnet(path):
     fast = torchlower.compile(model, image)
     with torch.no_grad():
         expected = model(image)
-        for name, function in (("saved text", torchlower.load(path).compile()), ("tuned", fast)):
+        for name, function in (("saved text on XLA", torchlower.load(path).compile()), ("native engine", fast)):
             difference = (function(image) - expected).abs().max() / expected.abs().max()
-            print(f"  {name} on XLA: differs from eager by {difference:.1e} of the output's scale")
+            print(f"  {name}: differs from eager by {difference:.1e} of the output's scale")
         eager, ours = median_milliseconds(lambda: model(image), lambda: fast(image))
     print(f"  eager {eager:.1f} ms, torchlower {ours:.1f} ms")
 
