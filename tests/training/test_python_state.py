@@ -1,14 +1,19 @@
 """What a step reads and writes in Python. Each program runs as an eager loop and as a compiled step."""
 
 import collections
+import contextvars
 import copy
 import dataclasses
 import functools
 import itertools
 import math
+import operator
+import os
 import random
 import sys
+import threading
 import types
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -104,6 +109,27 @@ def test_a_change_to_anything_that_was_read_takes_effect(make_step, model, optim
     return losses
 
 
+@like_eager(compilations=5)
+def test_values_kept_out_of_sight(make_step, model, optimizer):
+    local, variable, settings = threading.local(), contextvars.ContextVar("gain"), types.SimpleNamespace(hidden=1.0)
+    local.gain, read = 1.0, operator.attrgetter("hidden")
+    variable.set(1.0)
+
+    def loss_fn(model):
+        return energy(model) * local.gain * variable.get() * read(settings) * float(os.getenv("LOSS_GAIN", "1"))
+
+    step = make_step(model, optimizer, loss_fn)
+    step()
+    local.gain = 0.5
+    step()
+    variable.set(0.5)
+    step()
+    settings.hidden = 3.0
+    step()
+    with mock.patch.dict(os.environ, LOSS_GAIN="2"):
+        step()
+
+
 class Trainer:
     def __init__(self):
         self.steps_done, self.history, self.state = 0, [], {"epoch": 0, "gain": 0.5}
@@ -195,6 +221,7 @@ def test_parameters_are_the_same_by_every_route(make_step, model, optimizer):
 def test_assignments_to_data(make_step, model, optimizer):
     average, lagging, saved = copy.deepcopy(model).requires_grad_(False), torch.zeros(3), {}
     model.register_buffer("seen", torch.zeros(()))
+    model.weight.register_post_accumulate_grad_hook(lambda p: setattr(p.grad, "data", p.grad.data / 2))
 
     def loss_fn(model):
         exact = model.weight.data
@@ -342,7 +369,7 @@ COUNTER, TALLY, LIMITS = itertools.count(1), np.zeros(1), torch.ones(1)
         (lambda: random.random(), "draws from 'random.random'"),
         (lambda: np.random.rand(), "draws from 'np.random.rand'"),
         (lambda: next(COUNTER), "iterator 'COUNTER'"),
-        (lambda: TALLY.fill(TALLY[0] + 1) or 1, "NumPy array 'TALLY'"),
+        (lambda: TALLY.fill(TALLY[0] + 1) or 1, "ndarray 'TALLY'"),
         (lambda: torch.manual_seed(0) and torch.rand(()), "seeds or rewinds"),
         (lambda: float(LIMITS.numpy()[0]), "numpy"),
     ],
@@ -359,6 +386,15 @@ def test_what_cannot_be_repeated_is_refused_and_undone(gain, message):
         torchlower.train_step(model, optim.SGD(parameters, 0.1), loss_fn)()
     assert (model.notes, hasattr(model, "marked"), sys.getprofile()) == ([], False, profile)
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
+
+
+def test_a_scheduler_inside_the_step_is_refused():
+    model = nn.Linear(4, 3)
+    optimizer = optim.SGD(model.parameters(), 0.1)
+    schedule = optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    with pytest.raises(torchlower.LoweringError, match="between steps"):
+        torchlower.train_step(model, optimizer, energy, before_update=lambda _: schedule.step())()
+    assert (optimizer.param_groups[0]["lr"], schedule.last_epoch) == (0.1, 0)
 
 
 def test_distributed_data_parallel_is_refused():

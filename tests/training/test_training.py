@@ -56,7 +56,8 @@ class Twins:
 
 
 def adamw(model):
-    return optim.AdamW(model.parameters(), 0.01)
+    """A wide layer has gradients near the default `eps`, where the update magnifies their last bits."""
+    return optim.AdamW(model.parameters(), 0.01, eps=1e-6)
 
 
 def sgd(model):

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd.graph import _engine_run_backward
 
 from torchlower.errors import UnsupportedError
 
@@ -18,7 +19,9 @@ def backward(loss: Any, fakes: Mapping[int, torch.Tensor]) -> None:
     nodes = autograd_nodes(loss)
     leaves = [node.variable for node in nodes if hasattr(node, "variable")]
     if all(isinstance(leaf, FakeTensor) for leaf in leaves):
-        loss.backward()
+        # Unlike `loss.backward()`, this leaves the trace's function modes on for hooks and checkpoints.
+        seed = torch.ones_like(loss)
+        _engine_run_backward((loss,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True)
         return
     # The loss function closes over real tensors, whose own `.grad` must not be touched.
     if any(node.name() == "CheckpointFunctionBackward" for node in nodes):

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from torchlower.errors import UnsupportedError
 from torchlower.frontends.pytorch.capture.recorder import outside_tracing
 
 # Users write these as `0`. Any other integer may be a count or an axis, and stays a constant.
 _REAL_VALUED = {"lr", "momentum", "dampening", "weight_decay", "lr_decay", "eps", "betas", "alpha"}
 _COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _TO_PYTHON: dict[str, Callable[..., Any]] = {"bool": bool, "float": float, "int": int, "format": format}
-_AUGMENTED = {f"__i{name}__": f"__{name}__" for name in ("add", "sub", "mul", "truediv", "pow")} | {"__idiv__": "div"}
+_AUGMENTED = {"__iadd__": "add", "__isub__": "sub", "__imul__": "mul", "__idiv__": "div", "__ipow__": "pow"}
 _SCALAR_KEYWORDS = ("alpha", "beta", "value")
 _SCALED: dict[str, tuple[str, Callable[..., torch.Tensor]]] = {
     "add": ("alpha", lambda scale, x, y: x + scale * y),
@@ -71,6 +72,7 @@ class NumbersAsTensors(TorchFunctionMode):
         super().__init__()
         self.guards: set[Guard] = set()
         self.is_updating = False  # in the optimizer's step, where `item` gives a tensor too
+        self.tensor_options: set[int] = set()  # by id, those that are tensors in eager too
         self._numbers = {id(x): _Number(x, values[name], frozenset([name]), True) for name, x in fakes.items()}
         self._values, self._dtype = values, dtype
 
@@ -83,7 +85,7 @@ class NumbersAsTensors(TorchFunctionMode):
             return function(*args, **kwargs)
         spelling = getattr(function, "__name__", "")
         action, number = spelling.strip("_"), self._numbers.get(id(args[0])) if args else None
-        is_in_place = spelling == f"{action}_" or spelling in _AUGMENTED
+        is_in_place, action = spelling == f"{action}_" or spelling in _AUGMENTED, _AUGMENTED.get(spelling, action)
         if number is not None:
             if number.is_option and action == "bool":
                 return self._branch(number, operator.ne, 0)
@@ -93,8 +95,10 @@ class NumbersAsTensors(TorchFunctionMode):
                 return _TO_PYTHON[action](self._fixed(args[0]), *args[1:])
             if action == "to":  # Adam rounds a tensor's beta to the parameter's type, but never a number's
                 return args[0]
+            if is_in_place and (id(args[0]) in self.tensor_options or action not in _AUGMENTED.values()):
+                raise UnsupportedError("the step writes into a hyperparameter; step a scheduler between steps")
             if is_in_place:  # `lr *= 2` makes a new number
-                function, is_in_place = getattr(torch.Tensor, _AUGMENTED.get(spelling, action)), False
+                function, is_in_place = getattr(torch.Tensor, action), False
         if action == "item" and (self.is_updating or number is not None):
             return args[0] if number else self._note(_Number(args[0].reshape(()).to(self._dtype, copy=True)))
         tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import inspect
 import operator
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -61,11 +60,8 @@ def first_states(optimizer: Optimizer) -> dict[torch.Tensor, dict[str, Any]]:
 def replaced_step(optimizer: Optimizer) -> Callable[[], Any] | None:
     """What the user put in place of this optimizer's `step`. A scheduler's wrapper only notes that it was called."""
     step = vars(optimizer).get("step")
-    is_schedulers = hasattr(step, "_wrapped_by_lr_sched") and step.__code__.co_filename == _SCHEDULERS
+    is_schedulers = hasattr(step, "_wrapped_by_lr_sched") and step.__globals__ is vars(torch.optim.lr_scheduler)
     return None if is_schedulers and getattr(step, "__wrapped__", None) is type(optimizer).step else step
-
-
-_SCHEDULERS = torch.optim.lr_scheduler.__file__
 
 
 def _runs_hooks_last(optimizer: Optimizer) -> bool:
@@ -115,6 +111,10 @@ def watch_optimizer(watch: Watch, optimizer: Optimizer, states: States, numbers:
             elif not isinstance(value, VALUES):
                 watch.root(f"optimizer.param_groups[{at}][{key!r}]", value)
     for each in _with_wrapped(optimizer):
+        namespace = getattr(inspect.unwrap(type(each).step), "__globals__", {})
+        for builtin, replaces in ((min, operator.lt), (max, operator.gt)):
+            if builtin.__name__ not in namespace:
+                watch.show(namespace, "items", builtin.__name__, functools.partial(_choose, builtin, replaces))
         for group in each.param_groups:
             for key in (key for key in _KERNEL_CHOICES if key in group):
                 watch.show(group, "items", key, key == "capturable" and isinstance(each, _NEED_CAPTURABLE))
@@ -128,12 +128,8 @@ def _steps_within(optimizer: Optimizer) -> list[Any]:
 
 
 def update(optimizer: Optimizer) -> None:
-    family = _with_wrapped(optimizer)
-    with contextlib.ExitStack() as stack:
-        if any(isinstance(each, _NEED_CAPTURABLE) for each in family):
-            stack.enter_context(torch.compiler._compile_session_context())
-        if any(isinstance(each, torch.optim.Adafactor) for each in family):
-            _choose_without_branching(stack, vars(sys.modules["torch.optim._adafactor"]))
+    is_captured = any(isinstance(each, _NEED_CAPTURABLE) for each in _with_wrapped(optimizer))
+    with torch.compiler._compile_session_context() if is_captured else contextlib.nullcontext():
         if not _runs_hooks_last(optimizer):
             optimizer.step()
             return
@@ -144,16 +140,10 @@ def update(optimizer: Optimizer) -> None:
         type(optimizer).step.__wrapped__(optimizer)
 
 
-def _choose_without_branching(stack: contextlib.ExitStack, namespace: dict[str, Any]) -> None:
-    """Adafactor takes Python's `min` and `max` of numbers that depend on data."""
-
-    def choose(builtin: Any, replaces: Any, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) != 2 or not any(isinstance(x, torch.Tensor) for x in args):
-            return builtin(*args, **kwargs)
-        like = next(x for x in args if isinstance(x, torch.Tensor))
-        first, second = (x if isinstance(x, torch.Tensor) else torch.full_like(like, x) for x in args)
-        return torch.where(replaces(second, first), second, first).item()
-
-    for builtin, replaces in ((min, operator.lt), (max, operator.gt)):
-        namespace[builtin.__name__] = functools.partial(choose, builtin, replaces)
-        stack.callback(namespace.pop, builtin.__name__)
+def _choose(builtin: Callable[..., Any], replaces: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Python's `min` or `max`, without the branch. Adafactor takes them of numbers that depend on data."""
+    tensors = [x for x in args if isinstance(x, torch.Tensor)]
+    if kwargs or len(args) != 2 or not tensors or any(x.ndim or not x.is_floating_point() for x in tensors):
+        return builtin(*args, **kwargs)
+    first, second = (x if isinstance(x, torch.Tensor) else torch.full_like(tensors[0], x) for x in args)
+    return torch.where(replaces(second, first), second, first)

@@ -15,7 +15,7 @@ from torchlower.frontends.pytorch.capture.training.batch import Batch
 from torchlower.frontends.pytorch.capture.training.draws import Draws
 from torchlower.frontends.pytorch.capture.training.fakes import FakeTensors, is_like, overwrite
 from torchlower.frontends.pytorch.capture.training.gradients import backward
-from torchlower.frontends.pytorch.capture.training.hyperparameters import NumbersAsTensors
+from torchlower.frontends.pytorch.capture.training.hyperparameters import NumbersAsTensors, map_options
 from torchlower.frontends.pytorch.capture.training.python.accesses import READ
 from torchlower.frontends.pytorch.capture.training.python.effects import Effects, path_of
 from torchlower.frontends.pytorch.capture.training.python.following import following
@@ -60,6 +60,10 @@ class Step:
         arguments = {name: tree.build(remaining) for name, tree in self.batch.inputs.items()}
         containers, objects, _ = self.batch.parts(arguments.values())
         self._numbers = NumbersAsTensors(numbers, self._values, self._dtype)
+        options: dict[str, Any] = {}
+        for at, group in enumerate(self.recipe.optimizer.param_groups):
+            map_options(at, group, options.__setitem__)
+        self._numbers.tensor_options = {id(numbers[name]) for name, x in options.items() if torch.is_tensor(x)}
         self._watch = watch = Watch(dict(self._fakes.by_id), _refuse_data_parallel)
         with watch.undoing():
             self._watch_roots(numbers, arguments, [*containers, *objects])
@@ -112,7 +116,7 @@ class Step:
             if fake.requires_grad != requires_grad and isinstance(tensor, torch.nn.Parameter):
                 raise UnsupportedError(f"the step changes `requires_grad` of '{name}' for good; do so between steps")
             if fake.untyped_storage() is not storage and not self._fakes.has_new_data(fake):
-                raise UnsupportedError(f"the step gives '{name}' other memory in its backward pass; use `copy_`")
+                raise UnsupportedError(f"the step gives '{name}' other memory; write it with `copy_`")
             if is_plain:
                 vars(tensor).update(
                     {key: value for key, value in vars(fake).items() if key[0] != "_" and key not in own}

@@ -1,5 +1,6 @@
 """Tells a watch of each function that starts to run, through Python's profiling hook."""
 
+import os
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -71,6 +72,10 @@ class _Follower:
         for name, _ in _named(code, "module"):
             for full_name in {name, name.partition(".")[0], f"{namespace.get('__package__')}.{name}".rstrip(".")}:
                 self._watch.root(full_name, sys.modules.get(full_name))
+        if "environ" in code.co_names or "getenv" in code.co_names:
+            self._watch.root("os.environ", os.environ._data)  # type: ignore[attr-defined]
+        if "attrgetter" in code.co_names:
+            self._watch.name_by_strings((name for text in spelled_names(code)[0] for name in text.split(".")), ())
         self._watch.name_globals(namespace, _named(code, "global"))
         self._watch.name_variables(code, [each for inner in _nested(code) for each in _named(inner, "cell")])
         self._watch.name_attributes(_named(code, "attribute"))

@@ -13,7 +13,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 
 from torchlower.frontends.pytorch.capture.training.python import views
@@ -67,8 +66,8 @@ class Guards:
             value, pattern = self._unfilled.pop()
             holders = (watch.holders.get((id(value), view)) for view in ("items", "elements", "attributes"))
             pattern.parts = [self._part(watch, holder, written, names) for holder in holders if holder]
-        arrays = ((watch.reached[key], *rest) for key, rest in watch.fingerprints.items())
-        self._arrays = [each for each in arrays if isinstance(each[0], np.ndarray)]
+        opaque = ((watch.reached[key], *rest) for key, rest in watch.fingerprints.items())
+        self._opaque = [each for each in opaque if not isinstance(each[0], views.GENERATORS)]
         self.bound: dict[Pattern, Any] = {}
         self.changed = ""  # the place at which `hold` last failed
         self._check: _FlatCheck | None = None
@@ -114,8 +113,8 @@ class Guards:
 
     def hold(self, anchors: Sequence[Any], arguments: Sequence[Any]) -> bool:
         """If they hold, `bound` has the object for each pattern. It is a new dictionary if any may have changed."""
-        for array, path, before in self._arrays:
-            if views.fingerprint(array) != before:
+        for held, path, before in self._opaque:
+            if views.fingerprint(held) != before:
                 self.changed = path
                 return False
         if self._check is not None and self._check.passes(anchors, arguments):

@@ -1,9 +1,11 @@
 """One way to read and write the places of any Python object: its items, its elements or its attributes."""
 
 import collections
+import contextvars
 import functools
 import pickle
 import random
+import threading
 import types
 import zlib
 from collections.abc import Iterable, Iterator, MutableMapping
@@ -78,7 +80,7 @@ def views_of(value: Any) -> list[View]:
     kind: type = type(value)
     views: list[View] = ["items"] if issubclass(kind, dict) else []
     views += ["elements"] if issubclass(kind, list | tuple | set | frozenset | collections.deque) else []
-    has_attributes = kind in _FIELDS or kind.__dictoffset__ or _slots(kind)
+    has_attributes = kind in _FIELDS or kind.__dictoffset__ or _slots(kind) or issubclass(kind, threading.local)
     return [*views, "attributes"] if has_attributes and kind is not collections.OrderedDict else views
 
 
@@ -86,6 +88,8 @@ def table(value: Any, view: View) -> Any:
     """A live mapping of the items or the attributes, or the container of the elements."""
     if view != "attributes":
         return value
+    if issubclass(type(value), threading.local):
+        return value.__dict__
     kind: type = type(value)
     names = _FIELDS.get(kind) or _slots(kind)
     return _Fields(value, names) if names or isinstance(value, type) else object.__getattribute__(value, "__dict__")
@@ -117,7 +121,10 @@ def refill(value: Any, view: View, items: dict[Any, Any]) -> None:
 
 
 def fingerprint(value: Any) -> Any:
-    """The state of an array or a random generator, which Python's own attributes do not show."""
+    """The state of an array, a context variable or a random generator, which Python's own attributes do not show."""
+    if isinstance(value, contextvars.ContextVar):
+        held = value.get(None)
+        return repr(held) if isinstance(held, VALUES) else id(held)
     if isinstance(value, random.SystemRandom):
         return value.random()
     if isinstance(value, GENERATORS):

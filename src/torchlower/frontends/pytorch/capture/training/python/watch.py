@@ -5,7 +5,9 @@ opened, and what they hold is reached in turn. So an attribute that no running c
 """
 
 import collections
+import contextvars
 import io
+import operator
 import sys
 import types
 import weakref
@@ -75,10 +77,13 @@ class Watch:
         self._strings: set[str] = set()
         self._pending: collections.deque[tuple[Any, str, Use]] = collections.deque()
 
-    def root(self, path: str, value: Any, use: Use = READ) -> None:
-        self.roots.append((path, value))
-        self._pending.append((value, path, use))
+    def root(self, path: str, value: Any) -> None:
+        self._add_root(path, value)
         self._settle()
+
+    def _add_root(self, path: str, value: Any) -> None:
+        self.roots.append((path, value))
+        self._pending.append((value, path, READ))
 
     def holder(self, owner: Any, view: View, path: str = "") -> Holder:
         if (id(owner), view) not in self.holders:
@@ -200,6 +205,11 @@ class Watch:
         self._inspect(value)
         if issubclass(kind, (np.ndarray, *views.GENERATORS)):
             self.fingerprints[id(value)] = path, views.fingerprint(value)
+        elif kind is contextvars.ContextVar:
+            self.fingerprints[id(value)] = path, views.fingerprint(value)
+            self._add_root(path, value.get(None))
+        elif kind is operator.attrgetter:
+            self.name_attributes((name, READ) for dotted in value.__reduce__()[1] for name in dotted.split("."))
         elif issubclass(kind, Iterator) and not issubclass(kind, io.IOBase):
             raise UnsupportedError(f"the step uses the iterator '{path}', which it cannot advance; pass its item in")
         elif kind is weakref.ref or kind in weakref.ProxyTypes:
@@ -221,8 +231,7 @@ class Watch:
                 self._open(holder, name, READ)
             for base in value.__mro__[1:] if issubclass(kind, type) else [kind]:
                 if id(base) not in self.reached and not _belongs_to_machinery(base):
-                    self.roots.append((base.__name__, base))
-                    self._pending.append((base, base.__name__, READ))
+                    self._add_root(base.__name__, base)
         if isinstance(owner := _bound_generator(value), views.GENERATORS):
             self._pending.append((owner, path, READ))
 
@@ -230,8 +239,7 @@ class Watch:
         with suppress(ReferenceError):
             referent = reference() if type(reference) is weakref.ref else reference.__repr__.__self__
             if not isinstance(referent, torch.Tensor):
-                self.roots.append((path, referent))
-                self._pending.append((referent, path, READ))
+                self._add_root(path, referent)
 
     def _meet_wrapper(self, value: Any, path: str) -> None:
         if isinstance(value, types.CellType):  # opened once the function runs
@@ -250,11 +258,10 @@ class Watch:
         """What the trace has changed so far."""
         for key, (path, before) in self.fingerprints.items():
             if views.fingerprint(self.reached[key]) != before:
-                is_array = isinstance(self.reached[key], np.ndarray)
                 raise UnsupportedError(
-                    f"the step writes to the NumPy array '{path}'; make it a tensor"
-                    if is_array
-                    else f"the step draws from '{path}', and would repeat that draw; use torch.rand, or pass it in"
+                    f"the step draws from '{path}', and would repeat that draw; use torch.rand, or pass it in"
+                    if isinstance(self.reached[key], views.GENERATORS)
+                    else f"the step changes the {type(self.reached[key]).__name__} '{path}'; keep the value in a tensor"
                 )
         return [write for holder in self.holders.values() for write in self._writes_to(holder)]
 
