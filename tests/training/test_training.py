@@ -57,7 +57,7 @@ class Twins:
 
 def adamw(model):
     """A wide layer has gradients near the default `eps`, where the update magnifies their last bits."""
-    return optim.AdamW(model.parameters(), 0.01, eps=1e-6)
+    return optim.AdamW(model.parameters(), 0.01, eps=1e-4)
 
 
 def sgd(model):
