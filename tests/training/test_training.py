@@ -56,8 +56,8 @@ class Twins:
 
 
 def adamw(model):
-    """A wide layer has gradients near the default `eps`, where the update magnifies their last bits."""
-    return optim.AdamW(model.parameters(), 0.01, eps=1e-4)
+    """Near zero, the update multiplies a gradient's rounding error by `lr / eps`, and a wide layer has such ones."""
+    return optim.AdamW(model.parameters(), 0.01, eps=0.01)
 
 
 def sgd(model):
