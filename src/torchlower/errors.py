@@ -107,3 +107,16 @@ def blame(location: Location, stage: str, types: str = "") -> Iterator[None]:
         yield
     except UnsupportedError as error:
         raise LoweringError([Problem(str(error), location, types)], stage) from error
+
+
+@contextmanager
+def reported_as(stage: str) -> Iterator[None]:
+    """Turns a failure that nothing foresaw into a `LoweringError`, which keeps it as its cause."""
+    try:
+        yield
+    except ArgumentError:
+        raise
+    except UnsupportedError as error:
+        raise LoweringError(str(error), stage) from error
+    except (LookupError, TypeError, NotImplementedError, AttributeError, AssertionError) as error:
+        raise LoweringError(f"the program has a form that is not supported: {error!r}", stage) from error

@@ -105,7 +105,7 @@ def same_type(a: torch.Tensor, b: torch.Tensor) -> bool:
 def describe(value: Any) -> str:
     if isinstance(value, torch.Tensor):
         return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
-    return "unset" if value is ABSENT else "None" if value is None else f"a {type(value).__name__}"
+    return "unset" if value is ABSENT else "None" if value is None else f"a value of type {type(value).__name__}"
 
 
 @dataclass

@@ -21,6 +21,7 @@ from torchlower.frontends.pytorch.capture.graphs import outputs, walk
 from torchlower.frontends.pytorch.capture.locations import locate, users_line
 from torchlower.frontends.pytorch.capture.program import Program
 from torchlower.options import CompileOptions, Decompositions
+from torchlower.places import adopt
 from torchlower.runtime.arguments import flatten_call
 
 
@@ -127,6 +128,10 @@ def _random(program: Program) -> LoweringError:
     return LoweringError([Problem(reason, locate(suspects[0]) if suspects else Location())], "check")
 
 
+def _copies(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: value.clone() if isinstance(value, torch.Tensor) else value for name, value in named}
+
+
 def _observe(function: Any, program: Program, call: Any) -> dict[str, Any]:
     """What a call returns and writes, by the name of each result's slot. The writes are then undone."""
     args, kwargs = pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), call)
@@ -135,10 +140,12 @@ def _observe(function: Any, program: Program, call: Any) -> dict[str, Any]:
     before = {name: tensor.detach().clone() for name, tensor in program.tensors.items()}
     try:
         with torch.no_grad():
-            observed = named_leaves(function(*args, **kwargs), "output")
-            for slot in (slot for slot in program.signature.results if slot.kind != "output"):
-                observed.append((slot.name, (inputs if slot.kind == "input" else program.tensors)[slot.name]))
-            return {name: value.clone() if isinstance(value, torch.Tensor) else value for name, value in observed}
+            observed = _copies(named_leaves(function(*args, **kwargs), "output"))
+            adopt(program.signature.assigned, list(program.tensors.values()))
+            written = [slot for slot in program.signature.results if slot.kind != "output"]
+            return observed | _copies(
+                (s.name, (inputs if s.kind == "input" else program.tensors)[s.name]) for s in written
+            )
     finally:
         for name, tensor in program.tensors.items():
             tensor.data.copy_(before[name])

@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 
 from torchlower.driver.decomposition import for_rules
 from torchlower.dump import dump
-from torchlower.errors import LoweringError
+from torchlower.errors import LoweringError, reported_as
 from torchlower.frontends.pytorch.capture.export import Export, export
 from torchlower.frontends.pytorch.capture.importers import import_export
 from torchlower.frontends.pytorch.capture.program import Program, State, Weights
@@ -57,6 +57,7 @@ def capture(
     return import_export(export(model, args, kwargs, dynamic_shapes, strict), weights, state)
 
 
+@reported_as("aten")
 def to_function(program: Program, options: CompileOptions | None = None) -> Function:
     options = options or CompileOptions()
     program = for_rules(program, options)

@@ -11,6 +11,7 @@ from torchlower.driver.limits import check_program
 from torchlower.driver.module import Module
 from torchlower.driver.partitioning import operators_in, partitioned
 from torchlower.engines.engine import engine_class
+from torchlower.errors import reported_as
 from torchlower.frontends.pytorch.capture.constants import with_own_constants
 from torchlower.frontends.pytorch.capture.program import Program
 from torchlower.frontends.torch_dialect.targets import Raw
@@ -50,6 +51,7 @@ def _on_one_engine(program: Program, options: CompileOptions) -> CompiledFunctio
     return compiled_function(function.signature, function.tensors, GraphCompiler(function, options, summary))
 
 
+@reported_as("target")
 def lower_programs(programs: Mapping[str, Program], options: CompileOptions) -> Module:
     target = get_target(options.target)
     if isinstance(target, Raw):

@@ -214,6 +214,8 @@ class _FunctionWriter(OperationWriter):
             return self.item(given["self"], type_of(example))
         if node.target is aten._assert_scalar.default:
             return self._assert(given["self"], given["assert_msg"])
+        if self._spellings and node.target is aten._assert_async.msg:
+            return self._assert(self.item(given["self"], BOOL), given["assert_msg"])
         if self._spellings and node.target.namespace == "quantized_decomposed" and type(given.get("scale")) is float:
             # Back ends apply the scale in f32, and IREE fails on a constant that it would have to round itself.
             given["scale"] = float(np.float32(given["scale"]))

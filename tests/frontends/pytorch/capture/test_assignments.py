@@ -51,6 +51,12 @@ def swap(self, x):
     return self.held - self.other
 
 
+def count(self, x):
+    self.held += 1
+    self.other *= 2
+    return x * self.held + self.other
+
+
 def delay(self, x):
     y, self.other, self.held = self.other * 2, self.held, x
     return y
@@ -90,6 +96,7 @@ STATEFUL = {
     "data of an attribute": lambda: Holder(decay_data, held=ramp()),
     "data that is put back": lambda: Holder(borrow_data, held=nn.Parameter(ramp())),
     "one tensor in two places": lambda: Holder(swap, **dict.fromkeys(["held", "other"], ramp())),
+    "counter": lambda: Holder(count, held=torch.tensor(0), other=ramp()),
     "delay line": lambda: Holder(delay, held=ramp(), other=-ramp()),
     "tuple": lambda: Holder(carry_pair, held=(ramp(),) * 2),
     "containers": lambda: Holder(carry_items, held={"sum": ramp()}, other=types.SimpleNamespace(value=ramp())),
@@ -278,3 +285,24 @@ def test_the_two_zeros_are_different_constants():
     compiled = torchlower.compile(torch.copysign, (ramp(), 0.0), engine=ENGINE)
     with pytest.raises(torchlower.ArgumentError, match=r"fixed at 0\.0 when lowered, but got -0\.0"):
         compiled(ramp(), -0.0)
+
+
+@pytest.mark.parametrize("name", ["buffer", "attribute"])
+def test_assignment_is_state_in_a_strict_export_too(name):
+    module = fx.export_and_import(STATEFUL[name](), torch.zeros(3), strict=True, experimental_support_mutation=True)
+    assert [slot.kind for slot in module.signature.arguments] == ["state", "input"]
+
+
+def test_check_compares_assigned_state_and_puts_it_back():
+    model = STATEFUL["attribute"]()
+    assert torchlower.check(model, torch.ones(3), engine=ENGINE)
+    assert_matches(model.held, ramp())
+
+
+def test_branch_on_a_counter_is_not_fixed_by_the_first_call():
+    def alternate(self, x):
+        self.held = self.held + 1
+        return x if self.held == 1 else -x
+
+    with pytest.raises(torchlower.LoweringError, match="data-dependent"):
+        torchlower.lower(Holder(alternate, held=torch.tensor(0)), torch.zeros(3))

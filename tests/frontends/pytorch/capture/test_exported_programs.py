@@ -61,3 +61,17 @@ def test_nested_tensor_is_refused_by_name():
     x = torch.nested.nested_tensor([torch.ones(2, 4), torch.ones(1, 4)], layout=torch.jagged)
     with pytest.raises(Exception, match="LoweringError.*nested tensors do not lower"):
         torch.compile(torch.sin, backend="torchlower")(x)
+
+
+@torch.library.custom_op("exported_tests::report", mutates_args=())
+def report(x: torch.Tensor) -> None:
+    print(x)
+
+
+report.register_fake(lambda x: None)
+
+
+def test_custom_operator_that_only_prints_is_left_out():
+    with pytest.warns(UserWarning, match="leaves out exported_tests.report"):
+        compiled = torchlower.compile(lambda x: (report(x), x + 1)[1], torch.zeros(1), engine=ENGINE)
+    assert compiled(torch.ones(1)).tolist() == [2]

@@ -133,3 +133,14 @@ def test_packed_sequences_take_their_lengths_from_each_call(layer, total_length)
     compiled = assert_agrees(Packing(layer, total_length), (x, torch.tensor([5, 3, 3])), (spoilt, lengths))
     with pytest.raises(torchlower.ArgumentError, match="each length must be from 1"):
         compiled(x, torch.tensor([2, 0, 1]))
+
+
+def test_exported_program_with_a_sparse_weight():
+    model, x = Holder(torch.mm, nn.Buffer(torch.eye(3).flip(0).to_sparse_csr())), torch.randn(3, 2)
+    assert_matches(torchlower.compile(torch.export.export(model, (x,)), engine=ENGINE)(x), model(x))
+
+
+@torch.no_grad()
+def test_encoder_that_a_function_closes_over():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
+    assert_agrees(lambda x, mask: model(x, src_key_padding_mask=mask), (torch.randn(2, 4, 8), TRAILING))

@@ -33,16 +33,24 @@ def reloaded(script, folder):
     return torch.jit.load(folder / "model.pt")
 
 
+def calling(script):
+    return lambda x: script(x)
+
+
 FORMS = {
     "scripted": lambda model, x, _: torch.jit.script(model),
     "traced": lambda model, x, _: torch.jit.trace(model, x),
     "frozen": lambda model, x, _: torch.jit.freeze(torch.jit.trace(model, x)),
     "loaded": lambda model, x, folder: reloaded(torch.jit.script(model), folder),
+    "inside a function": lambda model, x, _: calling(torch.jit.script(model)),
     "inside a module": lambda model, x, _: nn.Sequential(torch.jit.script(model)),
 }
+QUICK = ("traced", "loaded")
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    "form", [form if form in QUICK else pytest.param(form, marks=pytest.mark.slow) for form in FORMS]
+)
 def test_module_lowers_for_any_batch_size(form, tmp_path):
     model, x = Network().eval(), torch.randn(5, 1, 6, 6)
     script = FORMS[form](model, x[:3], tmp_path)

@@ -52,6 +52,7 @@ PROGRAMS = {
     "jacfwd": lambda x: func.jacfwd(torch.tanh)(x[0]),
     "hessian": lambda x: func.hessian(energy)(x[0]),
     "jvp": lambda x: func.jvp(energy, (x,), (x + 1,)),
+    "linearize": lambda x: func.linearize(torch.sin, x)[1](x),
     "vjp": lambda x: func.vjp(torch.cos, x)[1](x),
     "functionalize": lambda x: func.functionalize(lambda x: x.clone().add_(1))(x),
     "functional jacobian": lambda x: torch.autograd.functional.jacobian(torch.sin, x[0]),

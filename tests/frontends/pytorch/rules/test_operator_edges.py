@@ -110,5 +110,5 @@ def test_kept_operator_stays_whole_where_sizes_depend_on_data():
 
     x = torch.randn(9)
     module = torchlower.lower(program, x, keep=["aten.gelu"])
-    assert str(module).count('composite "aten.gelu"') == 2
+    assert str(module).count('name = "aten.gelu"') == 2
     torch.testing.assert_close(module.compile()(x), program(x))

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import fx
 from torch.fx.experimental import proxy_tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from torchlower import trees
@@ -20,45 +19,21 @@ from torchlower.errors import UnsupportedError
 from torchlower.frontends.pytorch.capture.attributes import Change, Snapshot
 from torchlower.frontends.pytorch.capture.graphs import aten
 from torchlower.frontends.pytorch.capture.retracing import Findings, Retrace
+from torchlower.frontends.pytorch.capture.tensor_writes import TensorWrites, is_real
 from torchlower.places import ABSENT, AssignedState, WithEdits, describe, same_type
 
 _CONVERSIONS = {aten.to, aten.type_as, aten.detach, aten.alias, aten.contiguous}
 _VALUES_OF_FIRST_ONLY = {aten.type_as, aten.to, aten.expand_as, aten.view_as, aten.reshape_as}
-_GET_DATA, _SET_DATA = torch.Tensor.data.__get__, torch.Tensor.data.__set__
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in trees.leaves_of(value) if isinstance(leaf, torch.Tensor)]
 
 
-class _DataAssignments(TorchFunctionMode):
-    """A tracer does not see `.data`. After `x.data = y`, `y` is used for `x`, and older views keep the older values."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.assigned: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-
-    def current(self, tensor: Any) -> Any:
-        return self.assigned[id(tensor)][1] if id(tensor) in self.assigned else tensor
-
-    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if not torch.compiler.is_dynamo_compiling() and function == _SET_DATA:
-            tensor, data = args[0], self.current(args[1]).detach()
-            self.assigned[id(tensor)] = tensor, data.requires_grad_() if tensor.requires_grad else data
-            return None
-        if not torch.compiler.is_dynamo_compiling() and function == _GET_DATA:
-            return self.current(args[0]).detach()
-        if self.assigned:
-            args, kwargs = pytree.tree_map_only(torch.Tensor, self.current, (args, kwargs))
-        return function(*args, **(kwargs or {}))
-
-
 class _Call:
     """One call of the program in a trace, and what it changed."""
 
-    def __init__(
-        self, run: Callable[[], Any], model: Any, arguments: Mapping[str, Any], data: _DataAssignments
-    ) -> None:
+    def __init__(self, run: Callable[[], Any], model: Any, arguments: Mapping[str, Any], data: TensorWrites) -> None:
         self._tracer = proxy_tensor.get_proxy_mode().tracer
         start = len(self._tracer.graph.nodes)
         self.before, given = Snapshot({"": model}), Snapshot(arguments)
@@ -125,7 +100,7 @@ def _pairs(change: Change) -> list[tuple[torch.Tensor, torch.Tensor]] | None:
 
 def _undo(changes: Iterable[Change]) -> None:
     for change in changes:
-        change.undo()
+        change.put(change.value)
 
 
 def _refuse(change: Change) -> UnsupportedError:
@@ -193,7 +168,7 @@ def _state(call: _Call, findings: Findings) -> list[tuple[torch.Tensor, torch.Te
     return [(old, new) for _, _, old, new in state]
 
 
-def _assigned_data(call: _Call, data: _DataAssignments, inputs: Sequence[Any]) -> list[tuple[Any, Any]]:
+def _assigned_data(call: _Call, data: TensorWrites, inputs: Sequence[Any]) -> list[tuple[Any, Any]]:
     if not data.assigned:
         return []
     names = {id(x): entry.place.name for entry in call.before.entries() for x in tensors_in(entry.value)}
@@ -204,6 +179,15 @@ def _assigned_data(call: _Call, data: _DataAssignments, inputs: Sequence[Any]) -
             change = f"from {describe(old)} to {describe(new)}"
             raise UnsupportedError(f"assigning to the data of '{names[id(old)]}' changes it {change}")
     return [(old, new) for old, new in pairs if not call.is_same_value(old, new)]
+
+
+def _keep_from_folding(call: _Call, state: Sequence[torch.Tensor], findings: Findings) -> None:
+    """A trace takes what it computes from a real tensor of one element for a constant, and may branch on that."""
+    if foldable := {id(x) for x in state if is_real(x) and x.numel() == 1} - findings.real_state:
+        held = {id(x) for entry in call.before.entries() for x in tensors_in(entry.value)}
+        if foldable & held:
+            findings.real_state |= foldable & held
+            raise Retrace
 
 
 def _with_edits(outputs: Any, edits: Sequence[Change]) -> Any:
@@ -219,7 +203,7 @@ def call_keeping_assignments(
     run: Callable[[], Any], model: Any, arguments: Mapping[str, Any], findings: Findings
 ) -> tuple[trees.Tree, list[Any]]:
     """The tree and leaves of what `run` gives. `model` and `arguments` are what it may change."""
-    data, inputs = _DataAssignments(), tensors_in(dict(arguments))
+    data, inputs = TensorWrites(findings.real_state), tensors_in(dict(arguments))
     shapes = [x.shape for x in inputs]
     call = _Call(run, model, arguments, data)
     assigned = [change for change in call.changes if tensors_in(change.new)]
@@ -237,9 +221,11 @@ def call_keeping_assignments(
                 f"it changes the shape of an argument in place, from {list(shape)} to {list(x.shape)}"
             )
     writes = _state(call, findings) + _assigned_data(call, data, inputs)
+    _keep_from_folding(call, [*data.written, *(old for old, _ in writes)], findings)
     leaves: list[Any] = []
     tree = trees.flatten(_with_edits(call.outputs, call.edits), leaves)
     leaves = list(map(data.current, leaves))
+    findings.assigns = bool(writes or call.edits)
     if writes:
         leaves = [leaf.clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         for old, new in [(old, data.current(new).detach().clone()) for old, new in writes]:

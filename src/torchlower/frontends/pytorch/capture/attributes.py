@@ -20,12 +20,6 @@ _METHOD_PARTS = ("__self__", "__func__")
 _CELL: Step = ("attribute", "cell_contents")
 
 
-def tables(model: torch.nn.Module) -> list[tuple[str, dict[str, Any]]]:
-    """Every dictionary in which the model keeps tensors and settings, with the prefix of their names."""
-    modules = [(f"{path}." if path else "", module) for path, module in model.named_modules()]
-    return [(prefix, table) for prefix, m in modules for table in (m._parameters, m._buffers, vars(m))]
-
-
 @contextmanager
 def restoring(model: torch.nn.Module) -> Iterator[None]:
     """Export leaves copies in place of the containers on a module, which others may refer to."""
@@ -45,6 +39,9 @@ class Entry:
     owner: Any
     value: Any
 
+    def put(self, value: Any) -> None:
+        store(self.owner, self.place.steps[-1], value)
+
     @property
     def is_registered(self) -> bool:
         """Whether it is a module's parameter or buffer."""
@@ -59,9 +56,6 @@ class Entry:
 @dataclass(frozen=True)
 class Change(Entry):
     new: Any
-
-    def undo(self) -> None:
-        store(self.owner, self.place.steps[-1], self.value)
 
 
 @dataclass(frozen=True)
@@ -101,6 +95,10 @@ def _is_plain_object(value: Any) -> bool:
     return hasattr(value, "__dict__") and (is_namespace or not is_foreign)
 
 
+def _is_python_module(value: Any) -> bool:
+    return isinstance(value, torch.nn.Module) and not isinstance(value, torch.jit.ScriptModule)
+
+
 def _differs(old: Any, new: Any) -> bool:
     is_equal_value = (
         type(old) is type(new) and isinstance(old, bool | int | float | complex | str | bytes) and old == new
@@ -126,6 +124,9 @@ class Snapshot:
             for key, value in table.contents.items():
                 yield Entry(self._place(table, key), table.owner, value)
 
+    def modules(self) -> list[torch.nn.Module]:
+        return [value for value in self._seen.values() if _is_python_module(value)]
+
     def changes(self) -> list[Change]:
         """Every place that now holds something else."""
         found = []
@@ -145,9 +146,7 @@ class Snapshot:
             return
         self._seen[id(value)] = value
         attributes = (*steps, ("attribute", "__dict__"))
-        if isinstance(value, torch.jit.ScriptModule):
-            return
-        if isinstance(value, torch.nn.Module):
+        if _is_python_module(value):
             for table in _MODULE_TABLES:
                 self._add(getattr(value, table), (*steps, ("attribute", table)), name, True)
             self._add(vars(value), attributes, name, True)

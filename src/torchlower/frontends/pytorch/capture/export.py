@@ -25,7 +25,7 @@ from torchlower.frontends.pytorch.capture.recorder import TRACING_LOCK
 from torchlower.frontends.pytorch.capture.recurrent import WholeRecurrentLayers
 from torchlower.frontends.pytorch.capture.retracing import Findings, Retrace
 from torchlower.frontends.pytorch.capture.substitutes import Substitutes, prepared_for_export
-from torchlower.frontends.pytorch.capture.torchscript import as_python, submodules_as_python
+from torchlower.frontends.pytorch.capture.torchscript import as_python, scripts_as_python
 from torchlower.frontends.pytorch.capture.transforms import NoticeTransforms, has_transforms, recording_below_autograd
 from torchlower.places import AssignedState
 
@@ -112,8 +112,8 @@ def _distinct(inputs: Any, keep_requires_grad: bool) -> Any:
     storages: set[int] = set()
 
     def separate(tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.layout != torch.strided:
-            return tensor
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise UnsupportedError("an argument is a sparse or nested tensor; only dense ones lower")
         storage = tensor.untyped_storage()._cdata
         shared = storage in storages
         storages.add(storage)
@@ -154,7 +154,22 @@ def export(
 ) -> Export:
     if not callable(model):
         raise LoweringError(f"a {type(model).__name__} is not a module, a function or an exported program", "capture")
-    findings, examples = Findings(), (tuple(args), dict(kwargs or {}))
+    examples = tuple(args), dict(kwargs or {})
+    if not strict:
+        return _export(model, examples, dynamic_shapes, False, Findings())
+    findings = Findings()
+    try:  # a strict trace drops assignments, so it serves only a program that makes none
+        exported = _export(model, examples, dynamic_shapes, False, findings)
+    except LoweringError as error:
+        if isinstance(error.__cause__, UnsupportedError):
+            raise
+    else:
+        if findings.assigns:
+            return exported
+    return _export(model, examples, dynamic_shapes, True, Findings())
+
+
+def _export(model: Callable[..., Any], examples: Any, dynamic_shapes: Any, strict: bool, findings: Findings) -> Export:
     while True:
         try:
             model = as_python(model)
@@ -179,7 +194,7 @@ def _trace(model: Callable[..., Any], examples: Any, dynamic_shapes: Any, strict
     if list(wrapper.children()):  # weights that a function closes over cannot be reached, and stay on meta
         args, kwargs = inputs_on_cpu((args, kwargs))
     with contextlib.ExitStack() as stack:
-        for preparation in (submodules_as_python, prepared_for_export, restoring):
+        for preparation in (scripts_as_python, prepared_for_export, restoring):
             stack.enter_context(preparation(wrapper))
         stack.enter_context(torch.random.fork_rng(devices=[]))
         originals = stack.enter_context(weights_as_if_on_cpu(wrapper))

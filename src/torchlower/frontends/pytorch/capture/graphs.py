@@ -74,6 +74,11 @@ def _is_only_dequantized(node: fx.Node) -> bool:
     return all(user.target is aten.dequantize.self for user in others) and all(map(_is_only_dequantized, views))
 
 
+def gives_nothing(target: Any) -> bool:
+    """Whether an operator has no result and writes no tensor, so that all it can do is check or report."""
+    return isinstance(target, torch._ops.OpOverload) and not (target._schema.returns or target._schema.is_mutable)
+
+
 def _inline(graph: fx.Graph, module: fx.GraphModule, arguments: Sequence[Any], autocast: Autocast) -> Any:
     values: dict[fx.Node, Any] = dict(zip(placeholders(module.graph), arguments, strict=True))
 
@@ -112,7 +117,7 @@ def _inline(graph: fx.Graph, module: fx.GraphModule, arguments: Sequence[Any], a
             if node.target is higher_order.with_effects:
                 values[node] = (lookup(node.args[0]), None)
                 values[node][0].meta["val"] = None
-        elif node.target is higher_order.with_effects and node.args[1] is aten._linalg_check_errors.default:
+        elif node.target is higher_order.with_effects and gives_nothing(node.args[1]):
             token, check, *operands = fx.map_arg(node.args, lookup)  # the order of the nodes does the token's job
             graph.call_function(check, tuple(operands), dict(node.kwargs)).meta["location"] = locate(node)
             token.meta["val"] = None  # which is what AOTAutograd passes for it

@@ -12,8 +12,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from torchlower import trees
-from torchlower.errors import Location, LoweringError, blame
+from torchlower.errors import Location, LoweringError, blame, reported_as
 from torchlower.frontends.pytorch.capture.export import Export
+from torchlower.frontends.pytorch.capture.export import export as export_model
 from torchlower.frontends.pytorch.capture.graphs import aten, outputs, placeholders, plain_graph
 from torchlower.frontends.pytorch.capture.guards import saved_guards
 from torchlower.frontends.pytorch.capture.layouts import seen_layouts
@@ -21,6 +22,7 @@ from torchlower.frontends.pytorch.capture.locations import model_path
 from torchlower.frontends.pytorch.capture.program import Program, Source, State, Weights, assemble, call_signature
 from torchlower.frontends.pytorch.capture.recorder import SYMBOLIC, TRACING_LOCK, shape_env_of
 from torchlower.frontends.pytorch.capture.sizes import Sizes
+from torchlower.frontends.pytorch.capture.substitutes.sparse import is_sparse
 from torchlower.frontends.pytorch.capture.transforms import has_transforms
 from torchlower.ir.requirements import Requirement
 
@@ -101,6 +103,15 @@ def _make_writes_explicit(export: Export, graph: fx.Graph) -> None:
     graph.output_node().args = (tuple(results),)
 
 
+def _with_sparse_weights(export: Export) -> Export:
+    """Traced again for its own examples, so that the weights' products become gathers."""
+    program = export.program
+    has_sparse = any(map(is_sparse, (*program.state_dict.values(), *program.constants.values())))
+    if export.outputs is not None or not has_sparse or program.range_constraints or not program.example_inputs:
+        return export
+    return export_model(program.module(check_guards=False), *program.example_inputs)
+
+
 def _with_plain_tensors(export: Export) -> Export:
     """PyTorch's retrace resolves `vmap`, and unwraps weights that hold other tensors, as torchao's do."""
     has_wrappers = any(map(is_traceable_wrapper_subclass, export.program.state_dict.values()))
@@ -120,8 +131,9 @@ def _layout(node: fx.Node, layouts: Mapping[fx.Node, bool]) -> tuple[Any, ...]:
     return (*example.stride(), *[example.storage_offset()] * layouts[node])
 
 
+@reported_as("capture")
 def import_export(export: Export, weights: Weights = "inline", state: State = "arguments") -> Program:
-    guards, export = export.program._guards_code, _with_plain_tensors(export)
+    guards, export = export.program._guards_code, _with_plain_tensors(_with_sparse_weights(export))
     program = export.program
     graph = plain_graph(program.graph_module, export.autocast)
     _make_writes_explicit(export, graph)
@@ -179,6 +191,7 @@ def _retraced(module: fx.GraphModule, examples: Sequence[Any] | None) -> fx.Grap
             raise LoweringError(f"PyTorch could not trace the graph: {error}", "capture") from error
 
 
+@reported_as("capture")
 def import_graph(module: fx.GraphModule, *, guarded: bool = False, examples: Sequence[Any] | None = None) -> Program:
     """One argument for each placeholder, and one result for each output, that is not `None`.
 

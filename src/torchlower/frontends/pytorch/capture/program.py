@@ -170,9 +170,7 @@ def _frozen(graph: fx.Graph, placeholder: fx.Node, source: Source) -> fx.Node:
         place = "on the meta device" if source.value.is_meta else "sharded over processes"
         raise UnsupportedError(f"'{source.name}' is {place} and has no values; use weights='external'")
     if source.value.layout != torch.strided:
-        raise UnsupportedError(
-            f"'{source.name}' is sparse, which an exported program cannot use; lower the model itself"
-        )
+        raise UnsupportedError(f"'{source.name}' is sparse; lower the model itself, not its exported program")
     node = constant_node(graph, source.value, placeholder.name)
     node.meta.update(val=placeholder.meta["val"], location=locate(placeholder))
     return node

@@ -18,6 +18,14 @@ decomposition(aten._masked_scale.default)(lambda x, mask, scale: x * mask * scal
 decomposition(aten._add_relu)(lambda a, b, alpha=1: torch.add(a, b, alpha=alpha).relu())
 
 
+@decomposition(aten._new_zeros_with_same_feature_meta.default)
+def zero_tangent(x: Tensor, primal: Tensor, *, self_num_batch_dims: int = 0) -> Any:
+    """Forward-mode differentiation goes on to address the result as the primal lies in memory."""
+    if not primal.is_contiguous() or primal.storage_offset():
+        return NotImplemented
+    return x.new_zeros([*x.shape[:self_num_batch_dims], *primal.shape])
+
+
 @decomposition(aten.conv_tbc.default)
 def conv_time_first(x: Tensor, kernel: Tensor, bias: Tensor, pad: int = 0) -> Tensor:
     return (

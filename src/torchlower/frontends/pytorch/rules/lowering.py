@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import operator
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
 from torchlower.errors import LoweringError, ModuleCall, Problem, UnsupportedError
-from torchlower.frontends.pytorch.capture.graphs import outputs, placeholders
+from torchlower.frontends.pytorch.capture.graphs import gives_nothing, outputs, placeholders
 from torchlower.frontends.pytorch.capture.locations import locate, operator_name
 from torchlower.frontends.pytorch.capture.operators import named_arguments, parameters
 from torchlower.frontends.pytorch.capture.program import Program, number_dtype
@@ -150,6 +151,10 @@ class _Lowering:
                 return lambda *arguments: self.run(attribute, arguments)
             return ops.constant(self._snapshot(attribute)) if isinstance(attribute, torch.Tensor) else attribute
         if "refusal" in node.meta:
+            if gives_nothing(node.target) and node.target.namespace != "aten":
+                reason = f"the lowered program leaves out {node.target}, which has no rule, no result and no write"
+                warnings.warn(f"{reason} {locate(node)}".strip(), stacklevel=2)
+                return None
             raise UnsupportedError(node.meta["refusal"])
         if node.target is operator.getitem:
             return values[node.args[0]][node.args[1]]

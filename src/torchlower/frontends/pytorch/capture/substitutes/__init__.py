@@ -8,6 +8,7 @@ import torch
 from torch.ao.quantization import FakeQuantize
 from torch.overrides import TorchFunctionMode
 
+from torchlower.frontends.pytorch.capture.attributes import Snapshot
 from torchlower.frontends.pytorch.capture.substitutes import quantized, sparse
 from torchlower.frontends.pytorch.capture.substitutes.packed import PackedSequences
 from torchlower.frontends.pytorch.capture.substitutes.transformer import transformers_as_in_eager
@@ -56,9 +57,10 @@ def _constant_for(module: torch.nn.Module, name: str, tensor: torch.Tensor | Non
 @contextmanager
 def prepared_for_export(model: torch.nn.Module) -> Iterator[None]:
     """Export makes every parameter and buffer a fake tensor, so those whose values it needs become plain attributes."""
+    modules = Snapshot({"": model}).modules()
     moved = [
         (module, table, dict(table), name, constant)
-        for module in model.modules()
+        for module in modules
         for table in (module._parameters, module._buffers)
         for name, tensor in table.items()
         if (constant := _constant_for(module, name, tensor)) is not None
@@ -67,7 +69,7 @@ def prepared_for_export(model: torch.nn.Module) -> Iterator[None]:
         for module, table, _, name, constant in moved:
             del table[name]
             vars(module)[name] = constant
-        with transformers_as_in_eager(model):
+        with transformers_as_in_eager(modules):
             yield
     finally:
         for module, table, contents, name, _ in moved:

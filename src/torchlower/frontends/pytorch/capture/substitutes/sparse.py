@@ -52,7 +52,7 @@ def call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
     if not any(map(is_sparse, tensors)):
         return NotImplemented
-    name = getattr(function, "__name__", "")
+    name = getattr(function, "__name__", "").partition(".")[0]
     writes = is_sparse(tensors[0]) and (name.startswith(("__i", "__set")) or (name[-1] == "_" and name[-2] != "_"))
     if all(map(is_sparse, tensors)) and not writes:
         with untraced():

@@ -1,6 +1,6 @@
 """PyTorch's own Transformer modules, which take other paths under export than in eager."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
@@ -45,10 +45,10 @@ def _zero_padding(encoder: Any, stack: ExitStack) -> None:
 
 
 @contextmanager
-def transformers_as_in_eager(model: nn.Module) -> Iterator[None]:
+def transformers_as_in_eager(modules: Iterable[nn.Module]) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(transformer, "_detect_is_causal_mask", _is_causal))
-        for module in model.modules():
+        for module in modules:
             if type(module).forward is nn.TransformerEncoder.forward and module.layers:
                 _zero_padding(module, stack)
         yield

@@ -9,7 +9,10 @@ import torch
 from torch import nn
 
 from torchlower.errors import UnsupportedError
+from torchlower.frontends.pytorch.capture.attributes import Snapshot
 from torchlower.frontends.pytorch.capture.torchscript.interpreter import run_graph
+
+_SCRIPTS = (torch.jit.ScriptModule, torch.jit.ScriptFunction)
 
 
 def _parameter(argument: Any) -> inspect.Parameter:
@@ -50,8 +53,8 @@ class _Interpreted(nn.Module):
 
 def _as_module(script: Any, method: str = "forward") -> nn.Module:
     module = _Interpreted(script)
-    if script._has_method(method):
-        module.forward = _as_function(script._get_method(method), (module,))
+    methods = {name: _as_function(script._get_method(name), (module,)) for name in script._method_names()}
+    module.__dict__.update(methods | ({"forward": methods[method]} if method in methods else {}))
     return module
 
 
@@ -64,23 +67,15 @@ def as_python(model: Any) -> Any:
     return _as_function(model) if isinstance(model, torch.jit.ScriptFunction) else model
 
 
-def _script_children(module: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Module]]:
-    for name, child in module._modules.items():
-        if isinstance(child, torch.jit.ScriptModule):
-            yield module, name, child
-        elif child is not None:
-            yield from _script_children(child)
-
-
 @contextmanager
-def submodules_as_python(model: nn.Module) -> Iterator[None]:
-    found = list(_script_children(model))
+def scripts_as_python(model: nn.Module) -> Iterator[None]:
+    """Replaces the TorchScript that the model holds or refers to."""
+    found = [entry for entry in Snapshot({"": model}).entries() if isinstance(entry.value, _SCRIPTS)]
+    replacements = {id(entry.value): as_python(entry.value) for entry in found}
     try:
-        for parent, name, child in found:
-            parent._modules[name] = module = as_python(child)
-            for method in set(child._c._method_names()) - {"forward"}:
-                vars(module).setdefault(method, _as_function(child._c._get_method(method), (module,)))
+        for entry in found:
+            entry.put(replacements[id(entry.value)])
         yield
     finally:
-        for parent, name, child in found:
-            parent._modules[name] = child
+        for entry in found:
+            entry.put(entry.value)
