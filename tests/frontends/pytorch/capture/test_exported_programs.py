@@ -59,7 +59,7 @@ def test_regions_are_inlined_and_prints_left_out(route):
 
 def test_nested_tensor_is_refused_by_name():
     x = torch.nested.nested_tensor([torch.ones(2, 4), torch.ones(1, 4)], layout=torch.jagged)
-    with pytest.raises(Exception, match="LoweringError.*nested tensors do not lower"):
+    with pytest.raises(Exception, match=r"LoweringError.*nested tensors do not lower"):
         torch.compile(torch.sin, backend="torchlower")(x)
 
 
