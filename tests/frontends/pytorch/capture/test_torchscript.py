@@ -45,7 +45,7 @@ FORMS = {
     "inside a function": lambda model, x, _: calling(torch.jit.script(model)),
     "inside a module": lambda model, x, _: nn.Sequential(torch.jit.script(model)),
 }
-QUICK = ("traced", "loaded")
+QUICK = ("loaded",)
 
 
 @pytest.mark.parametrize(

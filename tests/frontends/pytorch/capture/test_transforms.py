@@ -97,6 +97,7 @@ def test_sizes_stay_dynamic(program):
     assert_matches(compiled(x), program(x))
 
 
+@pytest.mark.slow
 def test_vmap_by_the_other_routes():
     class Rows(nn.Module):
         def forward(self, x):

@@ -37,7 +37,9 @@ def test_the_torch_dialect_gets_it_in_parts():
     assert_matches(module.compile(engine="iree")(*args), model(*args))
 
 
-@pytest.mark.parametrize("route", ["compile", "torch.compile", "torch"])
+@pytest.mark.parametrize(
+    "route", ["compile", *(pytest.param(route, marks=pytest.mark.slow) for route in ("torch.compile", "torch"))]
+)
 def test_it_needs_no_block_mask(route):
     def attend(q, k, v):
         return flex_attention(q, k, v, lambda score, b, h, query, key: score - (query - key).abs()) + flex_attention(

@@ -31,7 +31,7 @@ EDGES = [
 ]
 
 
-@pytest.mark.parametrize("engine", ["interpreter", "xla", "iree"])
+@pytest.mark.parametrize("engine", ["interpreter", "xla", pytest.param("iree", marks=pytest.mark.slow)])
 def test_conversions_are_exact(engine):
     def convert(x, *narrow):
         return [x.to(dtype) for dtype in TYPES], [y.float() for y in narrow], [x.to(dtype).float() for dtype in TYPES]
