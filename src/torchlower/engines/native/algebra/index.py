@@ -31,6 +31,12 @@ class Atom:
     variables: frozenset[Var] = frozenset()
     parts: tuple[Index, ...] = ()
 
+    @functools.cached_property
+    def is_symbolic(self) -> bool:
+        """Whether its bounds depend on a size that is given at run time."""
+        inner = [self.extent] if isinstance(self, Var) else self.parts
+        return isinstance(self, Symbol) or any(part.is_symbolic for part in inner)
+
 
 class Var(Atom):
     """A loop variable, from 0 to `extent - 1`."""
@@ -94,7 +100,14 @@ class Index:
     def __init__(self, terms: Mapping[Monomial, int]) -> None:
         self.terms = {monomial: factor for monomial, factor in terms.items() if factor}
         self.known: int | None = self.terms.get((), 0) if len(self.terms) == (() in self.terms) else None
-        self.variables: frozenset[Var] = frozenset().union(*(a.variables for m in self.terms for a in m))
+
+    @functools.cached_property
+    def variables(self) -> frozenset[Var]:
+        return frozenset().union(*[atom.variables for monomial in self.terms for atom in monomial])
+
+    @property
+    def is_symbolic(self) -> bool:
+        return any(atom.is_symbolic for monomial in self.terms for atom in monomial)
 
     def __hash__(self) -> int:
         return hash(frozenset(self.terms.items()))
@@ -106,12 +119,16 @@ class Index:
         return "+".join(sorted("*".join([str(k), *map(_KEY, monomial)]) for monomial, k in self.terms.items())) or "0"
 
     def __add__(self, other: Integer) -> Index:
+        if other == 0:
+            return self
         terms = dict(self.terms)
         for monomial, factor in as_index(other).terms.items():
             terms[monomial] = terms.get(monomial, 0) + factor
         return Index(terms)
 
     def __mul__(self, other: Integer) -> Index:
+        if (number := other if isinstance(other, int) else other.known) is not None:
+            return self if number == 1 else Index({monomial: k * number for monomial, k in self.terms.items()})
         terms: dict[Monomial, int] = {}
         for (a, j), (b, k) in itertools.product(self.terms.items(), as_index(other).terms.items()):
             monomial = tuple(sorted(a + b, key=_KEY)) if a and b else a + b
@@ -266,7 +283,7 @@ def _extreme(choose: Callable[[int, int], int], a: Index, b: Index) -> Index:
 def at_most(a: Integer, b: Integer) -> bool:
     """Whether `a <= b` is sure, inside the loops that they depend on."""
     difference = as_index(a) - b
-    return difference.high <= 0 or (bool(difference.variables) and _largest(difference).high <= 0)
+    return difference.high <= 0 or (difference.is_symbolic and _largest(difference).high <= 0)
 
 
 def _largest(index: Index) -> Index:

@@ -227,11 +227,14 @@ class Winograd(Template):
         )
         _, height, width, _ = sizes_of(self.node.operands[0])
 
+        has_row = {row: kernel.evaluate(within(row, height), patch) for row in rows}
+        has_column = {column: kernel.evaluate(within(column, width), patch) for column in columns}
+
         def pixel(row: Index, column: Index) -> Pointer:
             address = kernel.reading(self.x.buffer) + kernel.index(
                 self.x.offset([self.image, row, column, ZERO]), patch
             )
-            is_inside = kernel.evaluate(within(row, height), patch) & kernel.evaluate(within(column, width), patch)
+            is_inside = has_row[row] & has_column[column]
             return Pointer.at(select(is_inside, address.address, kernel.reading(self.zeros).address), F32)
 
         pixels = [[pixel(row, column) for column in columns] for row in rows]
