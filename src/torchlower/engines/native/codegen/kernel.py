@@ -217,16 +217,17 @@ class Kernel(Function):
                 return self.index(expr.at, point)
             case "load":
                 lanes, mask = (point.lanes, point.mask) if point.along in expr.variables else (1, None)
-                return self._address(self.reading(expr.detail), expr.detail, expr.at, point).load(
-                    lanes, mask, is_constant=True
-                )
+                return self.address(expr, point).load(lanes, mask, is_constant=True)
             case "choice":
                 return self._choose(expr, point)
             case "reduce":
                 return self._reduce(expr, point)
         return operate(expr.op, expr.dtype, [self.evaluate(operand, point) for operand in expr.operands])
 
-    def _address(self, base: Pointer, buffer: Buffer, offset: Index, point: Point) -> Pointer:
+    def address(self, access: Expr, point: Point) -> Pointer:
+        """Of a load or a store."""
+        buffer, offset = access.detail if access.op == "load" else access.detail[0], access.at
+        base = self.reading(buffer) if access.op == "load" else self.writing(buffer)
         if point.along is None or offset.stride(point.along) == 1:
             return base + self.index(offset, point.first_lane)
         offsets = self.index(offset, point)
@@ -234,13 +235,13 @@ class Kernel(Function):
 
     def store(self, expr: Expr, point: Point, value: Val | None = None) -> None:
         """Carries out a store, of `value` if that was computed already."""
-        (buffer, combiner), (source, where), mask = expr.detail, expr.operands, point.mask
+        (_, combiner), (source, where), mask = expr.detail, expr.operands, point.mask
         allowed = literal(True, DType.BOOL) if where is TRUE else self.evaluate(where, point)
         if allowed.lanes > 1:
             allowed, mask = literal(True, DType.BOOL), allowed if mask is None else allowed & mask
         for _ in only_if(allowed):
             new = (self.evaluate(source, point) if value is None else value).splat(point.lanes)
-            address = self._address(self.writing(buffer), buffer, expr.at, point)
+            address = self.address(expr, point)
             if combiner != "set":
                 new = operate(combiner, expr.dtype, [address.load(point.lanes, mask), new])
             address.store(new, mask)

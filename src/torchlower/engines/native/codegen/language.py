@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import operator
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
@@ -23,6 +24,7 @@ from torchlower.ir.types import integer_type
 
 BOOL, U8, I32, I64, F32, F64 = DType.BOOL, DType.U8, DType.I32, DType.I64, DType.F32, DType.F64
 _NATIVE_FLOATS = {F32: "float", F64: "double"}  # a narrower float is held as its bits
+_FOLDED = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "sdiv": operator.floordiv}
 
 
 def type_text(dtype: DType, lanes: int = 1) -> str:
@@ -145,10 +147,17 @@ class Function:
         self.scopes += inner
 
 
+def _are_counts(a: Val, b: Val) -> bool:
+    """Whether both are known, and so plain that Python's arithmetic on them is the machine's."""
+    return a.dtype is I64 and all(x.known is not None and 0 < x.known < 2**31 for x in (a, b))
+
+
 def _arithmetic(on_floats: str, signed: str, unsigned: str = "", *, reflected: bool = False) -> Any:
     def method(self: Val, other: Number) -> Val:
         a, b = alike(other, self) if reflected else alike(self, other)
         op = on_floats if a.dtype in _NATIVE_FLOATS else unsigned if unsigned and a.dtype.is_unsigned else signed
+        if op in _FOLDED and _are_counts(a, b):
+            return literal(_FOLDED[op](a.known, b.known), I64, a.lanes)
         if a.dtype.is_integer and b.known == {"add": 0, "sub": 0, "mul": 1, "sdiv": 1}.get(op, "never"):
             return a
         return current().pure(f"{op} {a}, {b.text}", BOOL if "cmp" in op else a.dtype, a.lanes, a, b)
@@ -271,13 +280,13 @@ def select(condition: Val, if_true: Number, if_false: Number) -> Val:
 def smaller(a: Number, b: Number) -> Val:
     """Gives `a` if either is NaN."""
     a, b = alike(a, b)
-    return select(b < a, b, a)
+    return literal(min(a.known, b.known), I64, a.lanes) if _are_counts(a, b) else select(b < a, b, a)
 
 
 def larger(a: Number, b: Number) -> Val:
     """Gives `a` if either is NaN."""
     a, b = alike(a, b)
-    return select(b > a, b, a)
+    return literal(max(a.known, b.known), I64, a.lanes) if _are_counts(a, b) else select(b > a, b, a)
 
 
 def shuffle(a: Val, b: Val, picks: Sequence[int]) -> Val:

@@ -182,6 +182,8 @@ class Bf16Product(Template):
                     for top in loop(first, end, SIDE):
                         ahead = panel + panel_size + (top - first) * (lines * self.steps), lines
                         bottom = smaller(top + SIDE, end)
+                        for row in loop(top, bottom):
+                            epilogue.prefetch(kernel, unit.at(form.m, row).at(form.n, number * SIDE), form.n, SIDE)
                         multiply_square(
                             bottom - top, rows + (top - first) * stride, stride, panel, self.steps, sums, SIDE, ahead
                         )

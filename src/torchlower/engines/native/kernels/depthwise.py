@@ -2,19 +2,23 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 
 from torchlower.engines.native.algebra.expressions import TRUE, both, within
 from torchlower.engines.native.algebra.formulas import sizes_of
 from torchlower.engines.native.algebra.index import ZERO, Index, Var, ceil_div, maximum, minimum, product, unflatten
 from torchlower.engines.native.codegen.kernel import Kernel, Point
-from torchlower.engines.native.codegen.language import Module, Variable, fma, literal, loop, only_if, select
+from torchlower.engines.native.codegen.language import Module, Variable, fma, literal, loop, only_if, select, smaller
 from torchlower.engines.native.codegen.operations import convert
 from torchlower.engines.native.codegen.pointers import Pointer
 from torchlower.engines.native.kernels.template import Epilogue, Operands, Template
+from torchlower.engines.native.kernels.tiles import share
 from torchlower.engines.native.steps import Description, Launch
 from torchlower.ir import Node
 
 _WIDEST_FILTER = 32
+_LINES_PER_UNIT = 8
+_NEAREST_CACHE = 16 << 10  # the bytes of it that the input may take
 
 
 def is_depthwise(node: Node) -> bool:
@@ -24,78 +28,80 @@ def is_depthwise(node: Node) -> bool:
 
 
 class Depthwise(Template):
-    """A unit is a strip of pixels along the last axis, whose sums stay in registers and share what they load."""
+    """A strip of pixels along the last axis keeps its sums in registers, and they share what they load.
+
+    A unit is such a strip in a few lines, for so few channels that each line finds most of its input still cached.
+    """
 
     def __init__(self, node: Node, operands: Operands) -> None:
         super().__init__(node, operands)
         self.dtype = node.result.dtype.compute
         self.x, self.weights = (operands.contiguous(value, [value.rank - 1], self.dtype) for value in node.operands)
         self.zeros = operands.zeros(self.dtype, node["groups"])
+        *lead, self.width, channels = sizes_of(node.result)
+        *rows, self.columns = node.operands[1].shape[:-2]
+        self.line, self.channel, self.row = Var(product(lead)), Var(channels), Var(math.prod(rows))
+        self.lead, self.taps = unflatten(self.line.index, lead), unflatten(self.row.index, rows)
+        axes = zip(self.lead[1:], self.taps, node["strides"], node["dilations"], node["padding"], strict=False)
+        self.above = [at * step + tap * spread - low for at, tap, step, spread, (low, _) in axes]
 
     def write(self, module: Module, *epilogues: Epilogue | None) -> list[Launch]:
         assert epilogues[0] is not None
-        node, lanes = self.node, module.processor.lanes(self.dtype)
-        *lead, width, channels = sizes_of(node.result)
-        *rows, columns = window = node.operands[1].shape[:-2]
+        lanes, width, channels = module.processor.lanes(self.dtype), self.width, self.channel.extent
         longest = module.processor.registers // 2 - 2
-        length = min(longest, 8) if not width.known else -(-width.known // -(-width.known // longest))
-        outer, strip, channel, row = (
-            [*map(Var, lead)],
-            Var(ceil_div(width, length)),
-            Var(channels),
-            Var(math.prod(rows)),
-        )
+        length = -(-width.known // -(-width.known // longest)) if width.known else min(longest, 8)
+        footprint = self.row.extent.estimate * (length * self.node["strides"][-1] + self.columns)
+        band_width = max(_NEAREST_CACHE // (footprint * module.processor.vector_bytes), 2) * lanes
+        block = Var(ceil_div(self.line.extent, _LINES_PER_UNIT))
+        strip, band = Var(ceil_div(width, length)), Var(ceil_div(channels, band_width))
         first = maximum(minimum(strip.index * length, width - length), 0)  # the last strip overlaps the one before it
-        stride, dilation, (low, _) = (node[name][-1] for name in ("strides", "dilations", "padding"))
-        axes = zip(
-            outer[1:], unflatten(row.index, rows), node["strides"], node["dilations"], node["padding"], strict=False
-        )
-        above = [var.index * step + tap * spread - pair[0] for var, tap, step, spread, pair in axes]
-        _, *heights, input_width, _ = sizes_of(node.operands[0])
-        has_row = TRUE
-        for at, size in zip(above, heights, strict=True):
-            has_row = both(has_row, within(at, size))
-        readers: dict[int, list[tuple[int, int]]] = {}  # for each pixel of the input, who multiplies it by which tap
-        for pixel, tap in itertools.product(range(length), range(columns)):
-            readers.setdefault(pixel * stride + tap * dilation - low, []).append((pixel, tap))
-
+        finishes = [epilogues[0].at([*self.lead, first + pixel, self.channel.index]) for pixel in range(length)]
         with Kernel(module, "depthwise") as kernel:
+            size = kernel.index
+            for unit in kernel.units(block, strip, band):
+                start = unit.values[band] * band_width
+                stop = smaller(start + band_width, size(channels))
+                for line in loop(*share(unit.values[block], size(block.extent), size(self.line.extent))):
+                    for point in kernel.vectors(self.channel, unit.at(self.line, line), lanes, start, stop):
+                        sums = [Variable(literal(0, self.dtype, lanes)) for _ in range(length)]
+                        for row in loop(size(self.row.extent)):
+                            self._add_row(kernel, point.at(self.row, row), first, sums)
+                        for pixel, (total, epilogue) in enumerate(zip(sums, finishes, strict=True)):
+                            exists = TRUE if width.low >= length else within(first + pixel, width)
+                            for _ in only_if(kernel.evaluate(exists, unit)):
+                                epilogue(kernel, point, convert(total.get(), self.node.result.dtype))
+        taps = self.row.extent * self.columns
+        work = _LINES_PER_UNIT * length * taps.estimate * min(band_width, channels.estimate) / lanes
+        return [kernel.launch(Description("depthwise", product([2, *self.node.result.shape, taps])), work)]
 
-            def input_pixel(column: Index, point: Point) -> Pointer:
-                offset = self.x.offset([outer[0].index, *above, column, ZERO])
-                pixel, is_inside = (
-                    kernel.reading(self.x.buffer) + kernel.index(offset, point),
-                    within(column, input_width),
-                )
-                if is_inside is TRUE:
-                    return pixel
-                zeros = kernel.reading(self.zeros).address
-                return Pointer.at(select(kernel.evaluate(is_inside, point), pixel.address, zeros), self.dtype)
+    def _add_row(self, kernel: Kernel, point: Point, first: Index, sums: Sequence[Variable]) -> None:
+        """Adds what one row of the filter gives to each pixel of the strip that starts at `first`."""
+        stride, dilation, (low, _) = (self.node[name][-1] for name in ("strides", "dilations", "padding"))
+        _, *heights, width, _ = sizes_of(self.node.operands[0])
+        has_row, scalar = TRUE, point.first_lane
+        for at, height in zip(self.above, heights, strict=True):
+            has_row = both(has_row, within(at, height))
+        readers: dict[int, list[tuple[int, int]]] = {}  # for each pixel of the input, who multiplies it by which tap
+        for pixel, tap in itertools.product(range(len(sums)), range(self.columns)):
+            readers.setdefault(pixel * stride + tap * dilation - low, []).append((pixel, tap))
+        offset = self.x.offset([self.lead[0], *self.above, first * stride, self.channel.index])
 
-            for unit in kernel.units(*outer, strip):
-                for point in kernel.vectors(channel, unit, lanes):
-                    sums = [Variable(literal(0, self.dtype, lanes)) for _ in range(length)]
-                    for number in loop(math.prod(rows)):
-                        at = point.first_lane.at(row, number)
-                        for _ in only_if(kernel.evaluate(has_row, at)):
-                            taps = [
-                                self.weights.offset([*unflatten(row.index, rows), ZERO + tap, ZERO, channel.index])
-                                for tap in range(columns)
-                            ]
-                            weights = [
-                                (kernel.reading(self.weights.buffer) + kernel.index(tap, at)).load(lanes, point.mask)
-                                for tap in taps
-                            ]
-                            for shift, uses in sorted(readers.items()):
-                                x = (input_pixel(first * stride + shift, at) + at.values[channel]).load(
-                                    lanes, point.mask
-                                )
-                                for pixel, tap in uses:
-                                    sums[pixel].set(fma(x, weights[tap], sums[pixel].get()))
-                    for pixel, total in enumerate(sums):
-                        epilogue = epilogues[0].at([*(var.index for var in outer), first + pixel, channel.index])
-                        exists = TRUE if width.low >= length else within(first + pixel, width)
-                        for _ in only_if(kernel.evaluate(exists, unit)):
-                            epilogue(kernel, point, convert(total.get(), node.result.dtype))
-        flops = product([2, *node.result.shape, *window])
-        return [kernel.launch(Description("depthwise", flops), length * math.prod(window) * channels.estimate / lanes)]
+        def input_pixel(shift: int) -> Pointer:
+            column = first * stride + shift
+            further = self.x.offset([self.lead[0], *self.above, column, self.channel.index]) - offset
+            pixel = kernel.reading(self.x.buffer) + kernel.index(offset, scalar) + kernel.index(further, scalar)
+            if (is_inside := within(column, width)) is TRUE:
+                return pixel
+            zeros = kernel.reading(self.zeros).address
+            return Pointer.at(select(kernel.evaluate(is_inside, scalar), pixel.address, zeros), self.dtype)
+
+        def weight(tap: int) -> Pointer:
+            position = [*self.taps, ZERO + tap, ZERO, self.channel.index]
+            return kernel.reading(self.weights.buffer) + kernel.index(self.weights.offset(position), scalar)
+
+        for _ in only_if(kernel.evaluate(has_row, scalar)):
+            weights = [weight(tap).load(point.lanes, point.mask) for tap in range(self.columns)]
+            for shift, uses in sorted(readers.items()):
+                x = input_pixel(shift).load(point.lanes, point.mask)
+                for pixel, tap in uses:
+                    sums[pixel].set(fma(x, weights[tap], sums[pixel].get()))

@@ -69,6 +69,7 @@ class Product(Template):
                         own = sums if passes == 1 else sums + (number - first_tile) * tile_sums
                         for row in loop(end - first):
                             point = unit.at(form.m, first + row)
+                            epilogue.prefetch(kernel, point.at(form.n, left), form.n, tile.width)
                             self._find_rows(kernel, point, table + row, tile, (first_tap, end_tap), first_k)
                         ahead = None
                         if weights is not None and not self._stays_in_cache(module.processor):

@@ -37,6 +37,7 @@ from torchlower.engines.native.kernels.transposing import transpose
 from torchlower.engines.native.processor import Processor
 from torchlower.ir import DType
 
+_UNROLLING = 4
 _MOST_ROWS = 8  # each takes a general register
 _SLOWDOWN = {1: 1.6, 2: 1.12, 3: 1.02, 4: 1}  # by a tile's vectors: a narrow one loads more for each product
 
@@ -111,7 +112,7 @@ class Tile:
     def prefetch(self, panel: Pointer, depth: Number, tile: Val, tiles: Number, fewest_tiles: int) -> "Prefetch":
         """While `tiles` pass over one panel, each fetches its share of the one that follows it."""
         step = (larger(tiles, 1) + (self.row_bytes - 1)) // larger(tiles, 1)
-        lines = -(-self.row_bytes // (CACHE_LINE * max(fewest_tiles, 1)))
+        lines = -(-self.row_bytes * _UNROLLING // (CACHE_LINE * max(fewest_tiles, 1)))
         return Prefetch(Pointer(panel.register, DType.U8) + (tile * step + self.row_bytes) * depth, step, lines)
 
 
@@ -119,25 +120,32 @@ class Tile:
 class Prefetch:
     start: Pointer
     step: Val  # bytes, for each row of the panel
-    lines: int
+    lines: int  # for each trip of the unrolled loop
 
 
 def _write_tile(module: Module, tile: Tile, height: int, prefetched_lines: int) -> Function:
     with Function(module, f"tile{height}x{tile.width}", 9) as function:
         table, first, depth, target, stride, taps, adds, ahead, step = function.parameters
         sums = [[Variable(literal(0, tile.dtype, tile.lanes)) for _ in range(tile.vectors)] for _ in range(height)]
+
+        def add_products(rows: Sequence[Pointer], panel: Pointer, k: Val, more: int = 0) -> None:
+            columns = panel + k * tile.width + more * tile.width
+            right = [convert((columns + j * tile.lanes).load(tile.lanes), tile.dtype) for j in range(tile.vectors)]
+            for row, totals in zip(rows, sums, strict=True):
+                left = (row + k)[more]
+                for vector, total in zip(right, totals, strict=True):
+                    total.set(fma(left, vector, total.get()))
+
         for tap in loop(taps):
             rows = [Pointer.at(Pointer.at(table)[tap * tile.rows + i], tile.dtype) for i in range(height)]
             panel = Pointer.at(first, tile.stored) + tap * depth * tile.width
-            for k in loop(depth):
+            for k in loop(0, depth & -_UNROLLING, _UNROLLING):
                 for line in range(prefetched_lines):
                     (Pointer.at(ahead, DType.U8) + tap * depth * step + k * step + line * CACHE_LINE).prefetch()
-                right = [(panel + k * tile.width + j * tile.lanes).load(tile.lanes) for j in range(tile.vectors)]
-                right = [convert(vector, tile.dtype) for vector in right]
-                for row, totals in zip(rows, sums, strict=True):
-                    left = row[k]
-                    for vector, total in zip(right, totals, strict=True):
-                        total.set(fma(left, vector, total.get()))
+                for more in range(_UNROLLING):
+                    add_products(rows, panel, k, more)
+            for k in loop(depth & -_UNROLLING, depth):
+                add_products(rows, panel, k)
         for accumulates in branches(adds.ne(0)):
             row = Pointer.at(target, tile.dtype)
             for totals in sums:
@@ -150,10 +158,12 @@ def _write_tile(module: Module, tile: Tile, height: int, prefetched_lines: int) 
 
 def share(part: Number, parts: Number, total: Number) -> tuple[Val, Val]:
     """The start and the end of one of `parts` nearly equal parts."""
-    if as_val(parts).known == 1:
-        return literal(0), as_val(total)
-    part, divisor = as_val(part), larger(parts, 1) if isinstance(parts, Val) and not parts.known else parts
-    return part * total // divisor, (part + 1) * total // divisor
+    part, parts, total = map(as_val, (part, parts, total))
+    if parts.known == 1:
+        return literal(0), total
+    divisor = (parts if parts.known else larger(parts, 1)).to(DType.U64)
+    start, end = ((edge * total).to(DType.U64) // divisor for edge in (part, part + 1))
+    return start.to(DType.I64), end.to(DType.I64)
 
 
 def pack_constant(matrices: np.ndarray, width: int, panels: np.ndarray) -> None:
