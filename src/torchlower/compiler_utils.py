@@ -67,14 +67,15 @@ def lower_mlir_module(
     verbose: bool, output_type: str | OutputType, module: Module, backend_options: BackendLoweringOptions | None = None
 ) -> Module:
     """Lowers a Torch-dialect module in place, and returns it."""
-    target = OutputType.get(output_type).value
-    if target == "raw":
+    wanted = OutputType.get(output_type)
+    if wanted is OutputType.RAW:
         raise LoweringError("a module cannot be lowered to 'raw', which is where lowering starts", "options")
     if verbose:
         show_stage(module)
-    if target != "torch" or module.target != "torch":
-        finite = target != "torch" and backend_options is not None and not backend_options.allow_non_finites
-        run_passes(module, [Pass(PASS_OF_TARGET[target], {"allow-non-finites": "false"} if finite else {})])
+    leaves_dialect = wanted is not OutputType.TORCH
+    if leaves_dialect or module.target != wanted.value:
+        finite = leaves_dialect and backend_options is not None and not backend_options.allow_non_finites
+        run_passes(module, [Pass(PASS_OF_TARGET[wanted.value], {"allow-non-finites": "false"} if finite else {})])
         if verbose:
             show_stage(module)
     return module

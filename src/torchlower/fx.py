@@ -106,7 +106,8 @@ def _refuse_importer(fx_importer: object, hooks: object) -> None:
 
 def _lower(options: CompileOptions, name: str, program: Program, verbose: bool, print_ir: bool) -> Module:
     """The earlier stages are made only to be shown, so that printing never changes the result."""
-    stages = list(dict.fromkeys(["raw"] if options.target == "raw" else ["raw", "torch", options.target]))
+    is_lowered = options.target in PASS_OF_TARGET
+    stages = list(dict.fromkeys([OutputType.RAW.value, *([OutputType.TORCH.value] * is_lowered), options.target]))
     for target in stages if verbose or print_ir else stages[-1:]:
         try:
             module = make_module({name: program}, dataclasses.replace(options, target=target))
@@ -117,6 +118,6 @@ def _lower(options: CompileOptions, name: str, program: Program, verbose: bool, 
             continue
         if verbose:
             show_stage(module)
-        if print_ir and target != "raw":
+        if print_ir and target in PASS_OF_TARGET:
             print_after(PASS_OF_TARGET[target], module)
     return module

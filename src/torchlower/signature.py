@@ -80,8 +80,8 @@ class Signature:
     @property
     def symbols(self) -> tuple[str, ...]:
         """The names of the sizes that the arguments decide."""
-        held = [size for slot in self.arguments for size in (*slot.type.shape, slot.size or 0)]
-        return tuple(sorted(symbol.name for symbol in sizes.symbols_in(*held)))
+        observed = [size for slot in self.arguments for size in (*slot.type.shape, slot.size or 0)]
+        return tuple(sorted(symbol.name for symbol in sizes.symbols_in(*observed)))
 
     def __str__(self) -> str:
         return f"({', '.join(map(str, self.arguments))}) -> ({', '.join(map(str, self.results))})"

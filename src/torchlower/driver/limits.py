@@ -30,7 +30,7 @@ def check_model(model: Any) -> None:
 
 def check_program(program: Program) -> None:
     """Also counts the buffers, and the tensors that a function closes over."""
-    _check(held for node in walk(program.graph) if isinstance(held := node.meta.get("attribute"), torch.Tensor))
+    _check(constant for node in walk(program.graph) if isinstance(constant := node.meta.get("attribute"), torch.Tensor))
 
 
 def _check(tensors: Iterable[torch.Tensor]) -> None:

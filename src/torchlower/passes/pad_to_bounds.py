@@ -95,13 +95,13 @@ class _Padder:
             return self.count(node["size"])
         if node.op == "composite":
             return self._composite(node, operands)
-        held = [size for value in (*node.operands, *node.results) for size in value.shape]
-        held += [size for name in ("starts", "low") for size in node.attrs.get(name, ())]
+        involved = [size for value in (*node.operands, *node.results) for size in value.shape]
+        involved += [size for name in ("starts", "low") for size in node.attrs.get(name, ())]
         if node.op == "while" and node["trip_count"] is not None and self.varies(node["trip_count"]):
             raise UnsupportedError("a loop here runs over a size that depends on data; lower to Linalg")
         if node.regions:
             return self._with_regions(node, operands)
-        if node.op in _BLIND_TO_PADDING or not self.varies(*held):
+        if node.op in _BLIND_TO_PADDING or not self.varies(*involved):
             return None
         method = getattr(self, f"_{node.op}", None)
         if method is None:
@@ -112,9 +112,9 @@ class _Padder:
     def _composite(self, node: Node, operands: list[Value]) -> Replacement:
         """It stays whole unless its expansion needs a real size, which is not among its operands."""
         inner = list(node["body"].walk())
-        held = [size for each in (node, *inner) for x in (*each.operands, *each.results) for size in x.shape]
-        held += [each["size"] for each in inner if each.op == "size_value"]
-        if not self.varies(*held) and all(each.op != "bind_size" for each in inner):
+        involved = [size for each in (node, *inner) for x in (*each.operands, *each.results) for size in x.shape]
+        involved += [each["size"] for each in inner if each.op == "size_value"]
+        if not self.varies(*involved) and all(each.op != "bind_size" for each in inner):
             return None
         if any(each.op not in POINTWISE | {"broadcast", "constant"} for each in inner):
             return inline(node["body"], operands, self.rule)

@@ -25,6 +25,6 @@ def specialize(graph: Graph, symbols: Mapping[SizeSymbol, Size]) -> Graph:
     result = rewrite(graph, rule, argument_types=[retype(argument.type) for argument in graph.arguments])
     requirements = [requirement.substitute(symbols) for requirement in graph.requirements]
     result.requirements = [requirement for requirement in requirements if not requirement.holds()]
-    held = {position: substitute_attribute(size, symbols) for position, size in graph.size_arguments.items()}
-    result.size_arguments = {position: size for position, size in held.items() if not isinstance(size, int)}
+    substituted = {position: substitute_attribute(size, symbols) for position, size in graph.size_arguments.items()}
+    result.size_arguments = {position: size for position, size in substituted.items() if not isinstance(size, int)}
     return result

@@ -75,32 +75,34 @@ def _files(path: Path, config: Mapping[str, Any]) -> list[Path]:
     return files
 
 
-def find_names(wanted: Sequence[Sequence[str]], required: Sequence[int], held: Mapping[str, Any]) -> list[list[str]]:
+def find_names(
+    wanted: Sequence[Sequence[str]], required: Sequence[int], available: Mapping[str, Any]
+) -> list[list[str]]:
     """For each tensor, those of its names that are held. All the `required` ones decide on a prefix, if one is due."""
-    prefixes = _renaming([wanted[at] for at in required], held)
-    return [_find(names, held, *prefixes) for names in wanted]
+    prefixes = _renaming([wanted[at] for at in required], available)
+    return [_find(names, available, *prefixes) for names in wanted]
 
 
-def _renaming(wanted: Sequence[Sequence[str]], held: Mapping[str, Any]) -> tuple[str, str]:
+def _renaming(wanted: Sequence[Sequence[str]], available: Mapping[str, Any]) -> tuple[str, str]:
     """Our prefix and the checkpoint's, where a wrapper or a missing head gives every name another beginning."""
-    if not wanted or any(name in held for names in wanted for name in names):
+    if not wanted or any(name in available for names in wanted for name in names):
         return "", ""
     candidates = set()
     for name in wanted[0]:
         for cut in (0, *(at + 1 for at, letter in enumerate(name) if letter == ".")):
-            endings = (key for key in held if f".{key}".endswith(f".{name[cut:]}"))
+            endings = (key for key in available if f".{key}".endswith(f".{name[cut:]}"))
             candidates |= {(name[:cut], key.removesuffix(name[cut:])) for key in endings}
     fits = {
-        tuple(id(held[keys[0]]) for keys in found): prefixes
+        tuple(id(available[keys[0]]) for keys in found): prefixes
         for prefixes in sorted(candidates, reverse=True)
-        if all(found := [_find(names, held, *prefixes) for names in wanted])
+        if all(found := [_find(names, available, *prefixes) for names in wanted])
     }
     return next(iter(fits.values())) if len(fits) == 1 else ("", "")
 
 
-def _find(names: Sequence[str], held: Mapping[str, Any], ours: str, theirs: str) -> list[str]:
+def _find(names: Sequence[str], available: Mapping[str, Any], ours: str, theirs: str) -> list[str]:
     renamed = [theirs + name.removeprefix(ours) for name in names if name.startswith(ours)]
-    return [key for key in dict.fromkeys((*names, *renamed)) if key in held]
+    return [key for key in dict.fromkeys((*names, *renamed)) if key in available]
 
 
 def refuse_widening(name: str, dtype: torch.dtype, stored: Mapping[str, Stored], used: Iterable[str]) -> None:

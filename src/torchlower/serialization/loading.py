@@ -60,8 +60,8 @@ def _saved_values(
     path: Path, values: Any, keys: Any, has_checkpoint: bool
 ) -> Callable[[str, Slot], torch.Tensor | None]:
     if "file" not in values:
-        held = safetensors.torch.load(zlib.decompress(base64.b64decode(values["embedded"]))) if values else {}
-        return lambda key, _: held.get(key)
+        by_name = safetensors.torch.load(zlib.decompress(base64.b64decode(values["embedded"]))) if values else {}
+        return lambda key, _: by_name.get(key)
     try:
         file = _weights_file(path, values["file"], values["checksum"])
     except LoadError:
@@ -69,7 +69,9 @@ def _saved_values(
             return lambda *_: None
         raise
     names = set(file.names)
-    in_order = [key for key in dict.fromkeys(key for held in keys.values() for key in held.values()) if key in names]
+    in_order = [
+        key for key in dict.fromkeys(key for by_name in keys.values() for key in by_name.values()) if key in names
+    ]
     check = functools.cache(lambda: _check_stamp(file, in_order))
 
     def value(key: str, slot: Slot) -> torch.Tensor | None:
@@ -114,6 +116,6 @@ def _tensors(
                 value = saved(key, slot)
                 blank = torch.empty(slot.type.shape, dtype=TORCH_DTYPES[slot.type.dtype], device="meta")
                 by_key[key] = blank if value is None else conformed(value, slot)
-    for function, held in tensors.items():
-        held.update({name: by_key[key] for name, key in keys[function].items()})
+    for function, by_name in tensors.items():
+        by_name.update({name: by_key[key] for name, key in keys[function].items()})
     return tensors

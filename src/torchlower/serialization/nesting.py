@@ -88,13 +88,15 @@ def _encode_constant(value: Any) -> Any:
 def _decode_constant(data: Any) -> Any:
     if not isinstance(data, dict):
         return data
-    ((tag, held),) = data.items()
+    ((tag, content),) = data.items()
     if tag in _SEQUENCES:
-        return _SEQUENCES[tag](list(map(_decode_constant, held)))
+        return _SEQUENCES[tag](list(map(_decode_constant, content)))
     if tag == "dtype":
-        return {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}[f"torch.{held}"]
+        return {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}[
+            f"torch.{content}"
+        ]
     readers: dict[str, Any] = {"float": float, "complex": complex, "bytes": bytes.fromhex, "device": torch.device}
-    return Unsaved(held) if tag == "unsaved" else readers[tag](held)
+    return Unsaved(content) if tag == "unsaved" else readers[tag](content)
 
 
 def _is_whole(constant: Any) -> bool:

@@ -102,8 +102,8 @@ def _stored(tensors: Tensors) -> tuple[dict[str, dict[str, str]], dict[str, torc
     """Each function's key for each slot, and the value for each key. Functions that share a tensor share its key."""
     key_of: dict[Hashable, str] = {}
     taken, storages, stored = set(), set(), {}
-    for function, held in tensors.items():
-        for name, tensor in held.items():
+    for function, by_slot in tensors.items():
+        for name, tensor in by_slot.items():
             if _identity(tensor) in key_of:
                 continue
             key = key_of[_identity(tensor)] = f"{function}/{name}" if name in taken else name
@@ -113,7 +113,7 @@ def _stored(tensors: Tensors) -> tuple[dict[str, dict[str, str]], dict[str, torc
                 value = torch.view_as_real(value) if value.is_complex() else value
                 stored[key] = value.clone() if value.untyped_storage().data_ptr() in storages else value
                 storages.add(value.untyped_storage().data_ptr())
-    return {f: {name: key_of[_identity(t)] for name, t in held.items()} for f, held in tensors.items()}, stored
+    return {f: {name: key_of[_identity(t)] for name, t in by_slot.items()} for f, by_slot in tensors.items()}, stored
 
 
 def _is_ours(path: Path) -> bool:

@@ -55,7 +55,7 @@ def with_checkpoint(signatures: Mapping[str, Signature], tensors: Tensors, check
     """Every weight that a state dict holds must be in the checkpoint, so that no two models are ever mixed."""
     parts, slots = _parts(checkpoint), dict[int, list[Slot]]()
     stored = {name: each for _, part in parts for name, each in part.items()}
-    values = {id(tensor): tensor for held in tensors.values() for tensor in held.values()}
+    values = {id(tensor): tensor for by_slot in tensors.values() for tensor in by_slot.values()}
     for function, signature in signatures.items():
         for slot in signature.arguments:
             if slot.kind in ("weight", "state"):
@@ -80,7 +80,7 @@ def with_checkpoint(signatures: Mapping[str, Signature], tensors: Tensors, check
             names = [name for name in names if name in last]
             refuse_widening(names[0], values[key].dtype, stored, used)
             values[key] = _tied_value(names, stored, slots[key][0])
-    return {function: {name: values[id(t)] for name, t in held.items()} for function, held in tensors.items()}
+    return {function: {name: values[id(t)] for name, t in by_slot.items()} for function, by_slot in tensors.items()}
 
 
 def _refuse_ignoring(parts: Sequence[tuple[str, Mapping[str, Stored]]], used: set[str], slots: Sequence[Slot]) -> None:
@@ -106,7 +106,7 @@ def _tied_value(names: Sequence[str], stored: Mapping[str, Stored], slot: Slot) 
 
 
 def require_values(tensors: Tensors) -> None:
-    if absent := [name for held in tensors.values() for name, tensor in held.items() if tensor.is_meta]:
+    if absent := [name for by_slot in tensors.values() for name, tensor in by_slot.items() if tensor.is_meta]:
         raise LoadError(
             f"{listing(absent)} had no values when lowered, being on the meta device; "
             "give a checkpoint as `weights=` to `load` or `compile`, or as `--weights` to the command"

@@ -208,11 +208,12 @@ class Interpreter:
         return result if len(schema.returns) > 1 else [result]
 
     def _apart(self, value: Any) -> Any:
-        held = value.meta["val"] if isinstance(value, fx.Node) else None
-        if not isinstance(held, tuple | list):
+        known = value.meta["val"] if isinstance(value, fx.Node) else None
+        if not isinstance(known, tuple | list):
             return value
         return [
-            None if item is None else self._apart(self._call(operator.getitem, value, i)) for i, item in enumerate(held)
+            None if item is None else self._apart(self._call(operator.getitem, value, i))
+            for i, item in enumerate(known)
         ]
 
     def _as_declared(self, value: Any, type: str) -> Any:
@@ -270,7 +271,7 @@ class Interpreter:
         inner = Interpreter(self._reading)
         own = [inner.placeholder(node.name, self._like(node)) for node in carried]
         copies = {node: inner.placeholder(node.name, example(node)) for node in captured}
-        inner._values = {key: pytree.tree_map_only(fx.Node, copies.get, held) for key, held in self._values.items()}
+        inner._values = {key: pytree.tree_map_only(fx.Node, copies.get, known) for key, known in self._values.items()}
         inner._callers = self._callers
         results = body(inner, *own)
         if not all(map(_is_tensor, results)):

@@ -24,11 +24,11 @@ class ShapeBindings:
     def bind(self, tensor: SSA, shape: Sequence[Size | None]) -> None:
         """Does nothing for a static shape, or for one that an affine map cannot express."""
         affine = [size for size in shape if isinstance(size, int) or (size is not None and not size.has(Max, Min))]
-        held = sizes.symbols_in(*affine)
-        if tensor in self._bound or len(affine) < len(shape) or not held or not held <= self._symbols.keys():
+        involved = sizes.symbols_in(*affine)
+        if tensor in self._bound or len(affine) < len(shape) or not involved or not involved <= self._symbols.keys():
             return
         self._bound.add(tensor)
-        names = {symbol: f"s{i}" for i, symbol in enumerate(s for s in self._symbols if s in held)}
+        names = {symbol: f"s{i}" for i, symbol in enumerate(s for s in self._symbols if s in involved)}
         results = [
             sizes.compute(size, lambda leaf: names.get(leaf, str(leaf)), lambda op, a, b: f"({a} {_AFFINE[op]} {b})")
             for size in affine

@@ -164,8 +164,8 @@ class _FunctionWriter(OperationWriter):
         return [node for node in nodes if node in needed]
 
     def _makes_size(self, example: Any) -> bool:
-        held = example.shape if isinstance(example, torch.Tensor) else [example]
-        return any(isinstance(size, torch.SymInt) and not self._sizes.knows(size.node.expr) for size in held)
+        content = example.shape if isinstance(example, torch.Tensor) else [example]
+        return any(isinstance(size, torch.SymInt) and not self._sizes.knows(size.node.expr) for size in content)
 
     def _size_held(self, node: fx.Node) -> Size | None:
         example = node.meta.get("val")
@@ -192,10 +192,10 @@ class _FunctionWriter(OperationWriter):
     def _node(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
         example = node.meta.get("val")
         if node.op == "get_attr":
-            held = node.meta["attribute"]
-            if isinstance(held, fx.Graph):
-                return functools.partial(self._subgraph, held)
-            return self.tensor(held) if isinstance(held, torch.Tensor) else held
+            content = node.meta["attribute"]
+            if isinstance(content, fx.Graph):
+                return functools.partial(self._subgraph, content)
+            return self.tensor(content) if isinstance(content, torch.Tensor) else content
         if (size := self._size_held(node)) is not None:
             return size
         if not isinstance(node.target, OpOverload):

@@ -184,9 +184,9 @@ def _assigned_data(call: _Call, data: TensorWrites, inputs: Sequence[Any]) -> li
 def _keep_from_folding(call: _Call, state: Sequence[torch.Tensor], findings: Findings) -> None:
     """A trace takes what it computes from a real tensor of one element for a constant, and may branch on that."""
     if foldable := {id(x) for x in state if is_real(x) and x.numel() == 1} - findings.real_state:
-        held = {id(x) for entry in call.before.entries() for x in tensors_in(entry.value)}
-        if foldable & held:
-            findings.real_state |= foldable & held
+        reachable = {id(x) for entry in call.before.entries() for x in tensors_in(entry.value)}
+        if foldable & reachable:
+            findings.real_state |= foldable & reachable
             raise Retrace
 
 
@@ -237,9 +237,9 @@ def assigned_state(model: Any, examples: Any, findings: Findings) -> list[Assign
     """After the trace. Such state is overwritten, so one that shares its memory is first given its own."""
     if not findings.state:
         return []
-    held = [entry.value for entry in Snapshot({"": model}).entries()]
-    in_tuples = [x for value in held if isinstance(value, tuple) for x in tensors_in(value)]
-    tensors = [x for x in (*held, *in_tuples, *tensors_in(examples)) if isinstance(x, torch.Tensor)]
+    reachable = [entry.value for entry in Snapshot({"": model}).entries()]
+    in_tuples = [x for value in reachable if isinstance(value, tuple) for x in tensors_in(value)]
+    tensors = [x for x in (*reachable, *in_tuples, *tensors_in(examples)) if isinstance(x, torch.Tensor)]
     owners = collections.Counter(x.untyped_storage()._cdata for x in tensors if x.layout == torch.strided)
     state, is_changed = [], False
     for place, leaf in findings.state:

@@ -12,8 +12,8 @@ def with_own_constants(program: Program) -> Program:
     copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
     with outside_tracing():
         for node in walk(program.graph):
-            if isinstance(held := node.meta.get("attribute"), torch.Tensor):
-                if id(held) not in copies:
-                    copies[id(held)] = held, held.detach().clone()
-                node.meta["attribute"] = copies[id(held)][1]
+            if isinstance(tensor := node.meta.get("attribute"), torch.Tensor):
+                if id(tensor) not in copies:
+                    copies[id(tensor)] = tensor, tensor.detach().clone()
+                node.meta["attribute"] = copies[id(tensor)][1]
     return program

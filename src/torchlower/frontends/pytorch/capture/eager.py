@@ -15,8 +15,8 @@ def evaluate(graph: fx.Graph, arguments: Sequence[Any]) -> dict[fx.Node, Any]:
     values: dict[fx.Node, Any] = dict(zip(placeholders(graph), arguments, strict=True))
     for node in graph.nodes:
         if node.op == "get_attr":
-            held = node.meta["attribute"]
-            values[node] = _as_function(held, node.name) if isinstance(held, fx.Graph) else held
+            attribute = node.meta["attribute"]
+            values[node] = _as_function(attribute, node.name) if isinstance(attribute, fx.Graph) else attribute
         elif node.op == "call_function":
             args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
             function = without_writes(node.target, node.target) if is_users_writer(node.target) else node.target

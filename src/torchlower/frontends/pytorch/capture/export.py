@@ -200,7 +200,9 @@ def _trace(model: Callable[..., Any], examples: Any, dynamic_shapes: Any, strict
         originals = stack.enter_context(weights_as_if_on_cpu(wrapper))
         program = torch.export.export(wrapper, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict)
         for table in (program.state_dict, program.constants):
-            table.update({name: originals[id(held)] for name, held in table.items() if id(held) in originals})
+            table.update(
+                {name: originals[id(substitute)] for name, substitute in table.items() if id(substitute) in originals}
+            )
     if has_transforms(program.graph_module) and not (strict or findings.below_autograd):  # in a branch or a loop
         findings.below_autograd = True
         raise Retrace

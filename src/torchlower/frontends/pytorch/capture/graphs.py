@@ -87,11 +87,11 @@ def _inline(graph: fx.Graph, module: fx.GraphModule, arguments: Sequence[Any], a
 
     def lookup(node: fx.Node) -> Any:
         if node not in values:
-            held = attribute(node)
+            content = attribute(node)
             values[node] = copy_node(graph, node, lookup)
-            is_graph = isinstance(held, fx.GraphModule)
-            values[node].meta["attribute"] = plain_graph(held, autocast) if is_graph else held
-            values[node].meta.setdefault("val", held if isinstance(held, torch.Tensor) else None)
+            is_graph = isinstance(content, fx.GraphModule)
+            values[node].meta["attribute"] = plain_graph(content, autocast) if is_graph else content
+            values[node].meta.setdefault("val", content if isinstance(content, torch.Tensor) else None)
         return values[node]
 
     for node in module.graph.nodes:

@@ -62,9 +62,13 @@ def fork(shape_env: ShapeEnv | None) -> ShapeEnv:
     if shape_env is None:
         return ShapeEnv()
     forked = copy.copy(shape_env)
-    containers = {name: held for name, held in vars(shape_env).items() if isinstance(held, dict | list | set)}
-    vars(forked).update({name: copy.copy(held) for name, held in containers.items()})
-    forked.deferred_runtime_asserts = {symbol: list(held) for symbol, held in forked.deferred_runtime_asserts.items()}
+    containers = {
+        name: container for name, container in vars(shape_env).items() if isinstance(container, dict | list | set)
+    }
+    vars(forked).update({name: copy.copy(container) for name, container in containers.items()})
+    forked.deferred_runtime_asserts = {
+        symbol: list(container) for symbol, container in forked.deferred_runtime_asserts.items()
+    }
     forked.pending_fresh_unbacked_symbols, forked.fake_tensor_cache = [], {}
     forked.frozen = forked.runtime_asserts_frozen = False
     return forked

@@ -49,8 +49,8 @@ class NoticeTransforms(TorchFunctionMode):
 @contextmanager
 def _keeping_grads(model: Any, inputs: Sequence[Any]) -> Iterator[None]:
     """`backward` accumulates into `.grad`, which is no part of the lowered program."""
-    held = [*(entry.value for entry in Snapshot({"": model}).entries()), *inputs]
-    saved = [(x, x.grad) for x in {id(x): x for x in held}.values() if isinstance(x, torch.Tensor) and x.is_leaf]
+    reachable = [*(entry.value for entry in Snapshot({"": model}).entries()), *inputs]
+    saved = [(x, x.grad) for x in {id(x): x for x in reachable}.values() if isinstance(x, torch.Tensor) and x.is_leaf]
     try:
         for x, _ in saved:
             x.grad = None

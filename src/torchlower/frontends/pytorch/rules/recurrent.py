@@ -52,9 +52,9 @@ def _lstm_cell(from_input: Value, from_hidden: Value, _: Value, memory: Value) -
 
 
 def _gru_cell(from_input: Value, from_hidden: Value, hidden: Value) -> list[Value]:
-    given, held = _chunks(from_input, 3), _chunks(from_hidden, 3)
-    reset, keep = ops.logistic(given[0] + held[0]), ops.logistic(given[1] + held[1])
-    candidate = ops.tanh(given[2] + reset * held[2])
+    given, recurrent = _chunks(from_input, 3), _chunks(from_hidden, 3)
+    reset, keep = ops.logistic(given[0] + recurrent[0]), ops.logistic(given[1] + recurrent[1])
+    candidate = ops.tanh(given[2] + reset * recurrent[2])
     return [candidate + keep * (hidden - candidate)]
 
 
@@ -116,8 +116,8 @@ def _register(operator: Any, cell: Cell) -> None:
         return [ops.swap_axes(x, 0, 1) if batch_first else x, *(ops.stack(p, 0) for p in zip(*finals, strict=True))]
 
 
-_register(aten.rnn_tanh.input, lambda given, held, _: [ops.tanh(given + held)])
-_register(aten.rnn_relu.input, lambda given, held, _: [ops.maximum(given + held, 0)])
+_register(aten.rnn_tanh.input, lambda given, recurrent, _: [ops.tanh(given + recurrent)])
+_register(aten.rnn_relu.input, lambda given, recurrent, _: [ops.maximum(given + recurrent, 0)])
 _register(aten.gru.input, _gru_cell)
 _register(aten.lstm.input, _lstm_cell)
 

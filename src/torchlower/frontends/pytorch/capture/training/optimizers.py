@@ -79,8 +79,8 @@ def finish_step(optimizer: Optimizer) -> None:
 def _with_wrapped(optimizer: Optimizer) -> list[Optimizer]:
     found = [optimizer]
     for each in found:
-        held = [x for value in vars(each).values() for x in (value if type(value) in (list, tuple) else [value])]
-        found += [x for x in held if isinstance(x, Optimizer) and x not in found]
+        members = [x for value in vars(each).values() for x in (value if type(value) in (list, tuple) else [value])]
+        found += [x for x in members if isinstance(x, Optimizer) and x not in found]
     return found
 
 

@@ -68,9 +68,9 @@ class Snapshot:
 
     def with_attributes(self) -> dict[str, torch.Tensor]:
         """`tensors`, and those that the modules keep as plain attributes."""
-        held = {prefix + key: x for prefix, module in self.modules.items() for key, x in vars(module).items()}
-        others = {id(x): name for name, x in reversed(held.items()) if isinstance(x, torch.Tensor)}
-        return self.tensors | {name: held[name] for key, name in reversed(others.items()) if key not in self._names}
+        members = {prefix + key: x for prefix, module in self.modules.items() for key, x in vars(module).items()}
+        others = {id(x): name for name, x in reversed(members.items()) if isinstance(x, torch.Tensor)}
+        return self.tensors | {name: members[name] for key, name in reversed(others.items()) if key not in self._names}
 
     def deliver_states(self, written: set[str]) -> None:
         """As in eager, only a parameter that has had a gradient gets state."""

@@ -44,7 +44,7 @@ class Effects:
         for write, effect in zip(writes, self._effects, strict=True):
             self._survey([effect.key, effect.value], path_of(write), watch, real_of)
             try:
-                copy.deepcopy((effect.key, effect.value), self._memo(lambda held, _: held, self.computed))
+                copy.deepcopy((effect.key, effect.value), self._memo(lambda inner, _: inner, self.computed))
             except Exception as error:
                 raise UnsupportedError(f"the step assigns to '{path_of(write)}' what cannot be copied") from error
 
@@ -83,10 +83,10 @@ class Effects:
             elif id(value) in watch.reached or value is ABSENT or isinstance(value, _SHARED):
                 self._existing[id(value)] = value, Pattern(type(value), value)
             elif isinstance(value, types.FunctionType):  # a copy of it would be the function itself
-                held = [
+                inner = [
                     item for cell in value.__closure__ or () for item in views.contents(cell, "attributes").values()
                 ]
-                if any(isinstance(item, FakeTensor) for item in held):
+                if any(isinstance(item, FakeTensor) for item in inner):
                     raise UnsupportedError(f"the step keeps a function that closes over its tensors in '{path}'")
             else:
                 for view in views.views_of(value):
@@ -94,7 +94,7 @@ class Effects:
                     pending += [*contents, *contents.values()]
 
     def _memo(self, resolve: Any, results: Sequence[Any]) -> dict[int, Any]:
-        memo = {key: resolve(held, pattern) for key, (held, pattern) in self._existing.items()}
+        memo = {key: resolve(inner, pattern) for key, (inner, pattern) in self._existing.items()}
         return memo | dict(zip(map(id, self.computed), results, strict=True))
 
     def apply(self, anchors: Sequence[Any], results: Sequence[Any]) -> None:

@@ -113,8 +113,8 @@ class Guards:
 
     def hold(self, anchors: Sequence[Any], arguments: Sequence[Any]) -> bool:
         """If they hold, `bound` has the object for each pattern. It is a new dictionary if any may have changed."""
-        for held, path, before in self._opaque:
-            if views.fingerprint(held) != before:
+        for watched, path, before in self._opaque:
+            if views.fingerprint(watched) != before:
                 self.changed = path
                 return False
         if self._check is not None and self._check.passes(anchors, arguments):

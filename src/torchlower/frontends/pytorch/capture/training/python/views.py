@@ -123,8 +123,8 @@ def refill(value: Any, view: View, items: dict[Any, Any]) -> None:
 def fingerprint(value: Any) -> Any:
     """The state of an array, a context variable or a random generator, which Python's own attributes do not show."""
     if isinstance(value, contextvars.ContextVar):
-        held = value.get(None)
-        return repr(held) if isinstance(held, VALUES) else id(held)
+        content = value.get(None)
+        return repr(content) if isinstance(content, VALUES) else id(content)
     if isinstance(value, random.SystemRandom):
         return value.random()
     if isinstance(value, GENERATORS):

@@ -111,8 +111,8 @@ class Watch:
     def name_by_strings(self, strings: Iterable[str], parts: tuple[str, ...]) -> None:
         """For `getattr`, whose name may be one of the strings, one that was reached, or one built from a part."""
         built = [name for name in self._by_name if name.startswith(parts) or name.endswith(parts)] if parts else []
-        held, self._strings = self._strings, set()
-        self.name_attributes((name, READ) for name in (*strings, *held, *built))
+        pending, self._strings = self._strings, set()
+        self.name_attributes((name, READ) for name in (*strings, *pending, *built))
 
     def name_globals(self, namespace: dict[str, Any], named: Iterable[tuple[str, Use]]) -> None:
         if id(namespace) not in self.reached:
