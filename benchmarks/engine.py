@@ -1,4 +1,4 @@
-"""The native engine by itself: a large product, dynamic sizes, index checks, bf16, memory, and compile time by depth."""
+"""The native engine alone: a large product, dynamic sizes, index checks, bf16, memory, and compile time by depth."""
 
 import ctypes
 import functools

@@ -1,4 +1,4 @@
-"""The other runtimes, each at its best settings on PyTorch's number of threads. Each gives a function of no arguments."""
+"""The other runtimes, each at its best settings on PyTorch's number of threads, as a function of no arguments."""
 
 import functools
 import os

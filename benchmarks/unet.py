@@ -1,5 +1,7 @@
 """A small U-Net of the kind that diffusion models use: group norm, SiLU, attention in the middle, and upsampling."""
 
+import itertools
+
 import torch
 from torch import nn
 from torch.nn import functional
@@ -36,7 +38,7 @@ class Attention(nn.Module):
 class UNet(nn.Module):
     def __init__(self, widths=(64, 128, 256)):
         super().__init__()
-        steps = list(zip(widths, widths[1:], strict=False))
+        steps = list(itertools.pairwise(widths))
         self.stem = nn.Conv2d(4, widths[0], 3, padding=1)
         self.encoders = nn.ModuleList(Residual(width, width) for width, _ in steps)
         self.downs = nn.ModuleList(nn.Conv2d(width, wider, 3, 2, 1) for width, wider in steps)

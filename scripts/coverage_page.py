@@ -43,17 +43,17 @@ shows how to run a part of it.
   makes. `gradient` runs AOTAutograd's forward and backward
   graphs, as `torch.compile` does. `dynamic` marks every dimension `Dim.AUTO` and runs the dynamic text at the sample's
   sizes, StableHLO after shape refinement.
-- `large` is not OpInfo. It runs our own programs through `compile` at two seeded sets of large and awkward sizes, on plain
-  values and with NaN, infinities and extremes planted. There a result may agree with eager in `float64` instead, and a
-  product that has cancelled is held to the whole median size.
+- `large` is not OpInfo. It runs our own programs through `compile` at two seeded sets of large and awkward sizes, on
+  plain values and with NaN, infinities and extremes planted. There a result may agree with eager in `float64` instead,
+  and a product that has cancelled is held to the whole median size.
 - *Refused* is a `LoweringError` with a reason. *Crashed* is any other error, an engine that rejects our text, a
   process that dies, or a hang. *Wrong* is a result that differs from eager's.
 
 ## Indices out of range
 
-Eager raises an error for an index outside its axis, and so does `compile`. The text of `lower` does not check: a read
-takes the nearest element of the axis, and a write is dropped. Neither touches memory outside the tensor. A negative index
-counts from the end wherever eager accepts one.
+Eager raises an error for an index outside its axis, and so does `compile`. The text of `lower` does not check: a
+read takes the nearest element of the axis, and a write is dropped. Neither touches memory outside the tensor. A
+negative index counts from the end wherever eager accepts one.
 
 ## Values that eager leaves open
 
@@ -142,7 +142,8 @@ def write_docs(results: Sequence[Result], path: Path) -> None:
     sections = [
         f"# Operator coverage\n\nThe share of the OpInfo entries of PyTorch {version} that agree with eager.\n",
         f"## `float32`\n\n{_shares(results)}",
-        "## Other types\n\nThe interpreter and the native engine run two samples of every entry, and the others of every 20th.\n",
+        "## Other types\n",
+        "The interpreter and the native engine run two samples of every entry, and the others of every 20th.\n",
         _other_types(results),
         _METHOD,
         f"## Gaps\n\n{_gaps(results)}",

@@ -17,9 +17,11 @@ from torch.nn import functional
 
 import torchlower
 from tests.engines.plugins import interpreting, mlp, names_in, on_stablehlo
-from tests.helpers import assert_matches, gradients
+from tests.helpers import assert_matches, gradients, load_text
 from torchlower import ArgumentError, LoweringError, extend
 from torchlower.cli.main import main
+from torchlower.engines.engine import get_engine
+from torchlower.ir import DType, TensorType
 
 X = torch.randn(4, 8, generator=torch.Generator().manual_seed(0))
 
@@ -198,3 +200,21 @@ def test_the_example_installs_as_a_package_and_runs(request, tmp_path):
         [sys.executable, "-m", "examples.partition"], cwd=root, env=environment, capture_output=True, text=True
     )
     assert "3 pieces" in run.stdout and "2. On eager PyTorch: aten.layer_norm" in run.stdout, run.stderr
+
+
+@pytest.mark.parametrize("target", ["linalg", "tosa", "torch"])
+def test_an_engine_may_take_any_dialect(target):
+    @extend.engine("mine", target=target)
+    def load(text):
+        results = [TensorType((2, 3), DType.F32)]
+        results = (
+            results if target == "torch" else [TensorType((), DType.I32 if target == "tosa" else DType.I64), *results]
+        )
+        run = load_text(get_engine("iree"), text, "main", [], results)
+        return lambda *arrays: [result.numpy() for result in run(list(map(torch.from_numpy, arrays)))]
+
+    model, ids = nn.Embedding(5, 3), torch.tensor([0, 4])
+    fast = torchlower.compile(model, ids, engine="mine")
+    assert_matches(fast(ids), model(ids))
+    with pytest.raises(ArgumentError, match="out of range"):
+        fast(ids + 1)

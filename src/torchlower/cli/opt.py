@@ -22,6 +22,7 @@ _DESCRIPTION = """Lowers a Torch-dialect file, as text or bytecode, that torchlo
 Every option takes one dash or two."""
 _EPILOGUE = """passes, which go in -pass-pipeline or are given as flags, as in -NAME or -NAME='option=value':
   torchdynamo-export-to-torch-backend-pipeline{backend-legal-ops=aten.gelu,... decompose-complex-ops=true}
+  torch-function-to-torch-backend-pipeline, which is the same
   torch-backend-to-linalg-on-tensors-backend-pipeline{allow-non-finites=true}
   torch-backend-to-stablehlo-backend-pipeline{allow-non-finites=true}
   torch-backend-to-tosa-backend-pipeline{allow-non-finites=true}

@@ -39,7 +39,7 @@ def separate_assertions(
         # An engine with a list of operators has none to check with. And checks that come first let state be donated.
         checks, messages = only_assertions(graph)
         if not takes_all or _is_cheap(checks):
-            return run_pipeline([drop_assertions], graph), Guard(on_host=raising_failures(_on_host(checks), messages))
+            return run_pipeline([drop_assertions], graph), guard_on_host(checks, messages)
     if engine.raises_assertions and get_target(options.target).asserts_on_data:
         return graph, Guard()
     graph, messages = assertions_as_result(graph)
@@ -57,7 +57,8 @@ def _is_cheap(checks: Graph) -> bool:
     )
 
 
-def _on_host(checks: Graph) -> Executable:
+def guard_on_host(checks: Graph, messages: Sequence[str]) -> Guard:
+    """Runs what `only_assertions` gives in the interpreter, on just the arguments that it needs."""
     checks = simplify(checks)
     used = checks.users()
     taken = [
@@ -73,4 +74,4 @@ def _on_host(checks: Graph) -> Executable:
     def run(arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return list(map(to_tensor, interpret(graph, [to_array(arguments[position]) for position in taken])))
 
-    return run
+    return Guard(on_host=raising_failures(run, messages)) if messages else Guard()

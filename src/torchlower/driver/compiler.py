@@ -101,9 +101,12 @@ class GraphCompiler(Compiler):
 class TextCompiler(Compiler):
     """Gives the engine a module's very text."""
 
-    def __init__(self, record: ModuleRecord, name: str, options: CompileOptions) -> None:
-        summary = f"The engine '{options.engine}' runs the module's {options.target} text."
+    def __init__(
+        self, record: ModuleRecord, name: str, options: CompileOptions, summary: str = "", guard: Guard | None = None
+    ) -> None:
+        summary = summary or f"The engine '{options.engine}' runs the module's {options.target} text."
         super().__init__(record.signatures[name], options, summary)
+        self._guard = guard or self._guard
         self._text, self._name, self._entry = record.text, name, record.entries[name]
         self._donated = self._engine.donate(self._signature.updates(), None)
 

@@ -4,18 +4,21 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from torchlower.driver import decomposition
-from torchlower.driver.compiler import GraphCompiler
+from torchlower.driver.assertions import Guard, guard_on_host
+from torchlower.driver.compiler import GraphCompiler, TextCompiler
 from torchlower.driver.failures import reporting
 from torchlower.driver.frontend import Function, dump_aten, to_function
 from torchlower.driver.limits import check_program
 from torchlower.driver.module import Module
 from torchlower.driver.partitioning import operators_in, partitioned
 from torchlower.engines.engine import engine_class
-from torchlower.errors import reported_as
+from torchlower.errors import LoweringError, reported_as
 from torchlower.frontends.pytorch.capture.constants import with_own_constants
+from torchlower.frontends.pytorch.capture.graphs import walk
 from torchlower.frontends.pytorch.capture.program import Program
+from torchlower.frontends.pytorch.rules.preconditions import PRECONDITIONS
 from torchlower.frontends.torch_dialect.targets import Raw
-from torchlower.options import CompileOptions
+from torchlower.options import IR, CompileOptions
 from torchlower.passes.checks import has_assertions, only_assertions
 from torchlower.runtime.compiled import CompiledFunction
 from torchlower.runtime.on_mesh import compiled_function
@@ -46,9 +49,26 @@ def compile_program(program: Program, options: CompileOptions) -> CompiledFuncti
 
 
 def _on_one_engine(program: Program, options: CompileOptions) -> CompiledFunction:
-    function = to_function(program, options)
     summary = f"The engine '{options.engine}' runs {operators_in(program.graph.nodes)}."
+    if options.target != IR and get_target(options.target).reads_aten:
+        record = lower_programs({"main": program}, options).record
+        compiler = TextCompiler(record, "main", options, summary, _index_checks(program, options))
+        return CompiledFunction(record.signatures["main"], program.tensors, compiler)
+    function = to_function(program, options)
     return compiled_function(function.signature, function.tensors, GraphCompiler(function, options, summary))
+
+
+def _index_checks(program: Program, options: CompileOptions) -> Guard:
+    """The Torch dialect cannot hold them, so they come from the IR, and run on the host."""
+    nodes = walk(decomposition.for_rules(program, options).graph) if options.check_indices else ()
+    if not any(node.target in PRECONDITIONS for node in nodes):
+        return Guard()
+    function = to_function(program, options)
+    checks, messages = only_assertions(function.graph)
+    if not checks.users().keys().isdisjoint(checks.arguments[len(program.signature.arguments) :]):
+        reason = "an index comes from random numbers that only the engine draws; give check_indices=False"
+        raise LoweringError(reason, "engine")
+    return guard_on_host(checks, messages)
 
 
 @reported_as("target")

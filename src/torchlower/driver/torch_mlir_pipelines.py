@@ -23,14 +23,15 @@ PASS_OF_TARGET = {
     "torch": TO_CONTRACT,
     **{target: f"torch-backend-to-{target}-backend-pipeline" for target in ("linalg-on-tensors", "stablehlo", "tosa")},
 }
-_TARGET_OF_PASS = {name: target for target, name in PASS_OF_TARGET.items()}
+_TO_CONTRACT = (TO_CONTRACT, "torch-function-to-torch-backend-pipeline")  # they differ only in what they can read
+_TARGET_OF_PASS = {name: target for target, name in PASS_OF_TARGET.items()} | dict.fromkeys(_TO_CONTRACT, "torch")
 # torch-mlir needs this pass to recognize quantization operators, which here are always recognized.
 _MATCH_QUANTIZED = "torch-match-quantized-custom-ops"
 PASSES = (*_TARGET_OF_PASS, _MATCH_QUANTIZED)
 
 _OPTIONS = {
     **dict.fromkeys(_TARGET_OF_PASS, ("allow-non-finites",)),
-    TO_CONTRACT: ("backend-legal-ops", "decompose-complex-ops", "extra-library"),
+    **dict.fromkeys(_TO_CONTRACT, ("backend-legal-ops", "decompose-complex-ops", "extra-library")),
     _MATCH_QUANTIZED: (),
 }
 _ANCHORS = ("builtin.module", "func.func", "any")

@@ -153,6 +153,13 @@ def test_pipeline_keeps_legal_operators_to_the_end():
     assert re.findall(r'composite.*?"(aten\..*?)"', str(module)) == ["aten.flatten.using_ints", "aten.linear"]
 
 
+def test_the_pipeline_for_functions_gives_the_contract():
+    module = fx.export_and_import(EXPORTED)
+    run_pipeline(module, "builtin.module(torch-function-to-torch-backend-pipeline)", "")
+    assert operators_in(module) == operators_in(fx.export_and_import(EXPORTED, output_type="torch"))
+    assert module.target == "torch"
+
+
 @pytest.mark.parametrize(
     ("pipeline", "message"),
     [
