@@ -154,10 +154,10 @@ def test_pipeline_keeps_legal_operators_to_the_end():
 
 
 def test_the_pipeline_for_functions_gives_the_contract():
-    module = fx.export_and_import(EXPORTED)
+    module, other = fx.export_and_import(EXPORTED), fx.export_and_import(EXPORTED)
     run_pipeline(module, "builtin.module(torch-function-to-torch-backend-pipeline)", "")
-    assert operators_in(module) == operators_in(fx.export_and_import(EXPORTED, output_type="torch"))
-    assert module.target == "torch"
+    run_pipeline(other, f"builtin.module({TO_CONTRACT})", "")
+    assert (module.target, str(module)) == ("torch", str(other))
 
 
 @pytest.mark.parametrize(
