@@ -65,10 +65,10 @@ def test_a_product_of_sizes_given_at_run_time():
 def test_three_by_three_convolutions(shape, outputs, kernel, cpu):
     weights = normal(outputs, shape[1], 3, 3)
 
-    def function(x):
-        return ops.tanh(ops.conv(x, ops.constant(weights), (1, 1), [(1, 1), (2, 0)]) * 0.01)
+    def function(x, given):
+        return [ops.tanh(ops.conv(x, w, (1, 1), [(1, 1), (2, 0)]) * 0.01) for w in (ops.constant(weights), given)]
 
-    check(function, [shape], cpu, kernel, [{N: 1, M: 1}, {N: 3, M: 22}][: 1 + (N in shape)])
+    check(function, [shape, weights.shape], cpu, kernel, [{N: 1, M: 1}, {N: 3, M: 22}][: 1 + (N in shape)])
 
 
 def test_a_convolution_deeper_than_one_pass():

@@ -6,31 +6,37 @@ which earlier blocks of keys are rescaled.
 """
 
 import math
+import operator
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from torchlower.engines.native.algebra.expressions import Expr
-from torchlower.engines.native.algebra.formulas import converted, sizes_of
+from torchlower.engines.native.algebra.formulas import sizes_of
 from torchlower.engines.native.algebra.index import ZERO, Index, Var, ceil_div, maximum, minimum, product
 from torchlower.engines.native.codegen.elementary import exp_of_nonpositive, log
 from torchlower.engines.native.codegen.kernel import Kernel, Point
 from torchlower.engines.native.codegen.language import (
     I64,
     Module,
+    Number,
     Val,
     Variable,
     across,
+    first_lanes,
     fma,
     larger,
     literal,
     loop,
+    only_if,
     select,
     smaller,
     strips,
-    when,
 )
+from torchlower.engines.native.codegen.operations import convert
 from torchlower.engines.native.codegen.pointers import Pointer
+from torchlower.engines.native.kernels.blocks import Block, Span
 from torchlower.engines.native.kernels.template import Epilogue, Operands, Template
-from torchlower.engines.native.kernels.tiles import Tile, pack, share
+from torchlower.engines.native.kernels.tiles import Tile, pack
 from torchlower.engines.native.steps import Description, Launch
 from torchlower.ir import DType, Node, Value
 from torchlower.ir.composites import is_composite
@@ -57,6 +63,17 @@ def is_attention(node: Node) -> bool:
     )
 
 
+class _Row(NamedTuple):
+    """One query's part of the scratch."""
+
+    point: Point
+    scores: Pointer
+    sums: Pointer  # of its weighted values
+    width: int
+    total: Pointer  # of its weights, lane by lane
+    largest: Pointer
+
+
 class Attention(Template):
     def __init__(self, node: Node, operands: Operands) -> None:
         super().__init__(node, operands)
@@ -77,7 +94,7 @@ class Attention(Template):
         return position
 
     def write(self, module: Module, *epilogues: Epilogue | None) -> list[Launch]:
-        dtype, processor, (_, k, v, *_) = self.dtype, module.processor, self.node.operands
+        dtype, processor = self.dtype, module.processor
         queries, keys, depth, outputs = (var.extent for var in (self.query, self.key, self.feature, self.output))
         scoring, mixing = (Tile.for_columns(processor, columns, dtype) for columns in (keys, outputs))
         rows, lanes = min(scoring.rows, mixing.rows), scoring.lanes
@@ -86,166 +103,125 @@ class Attention(Template):
         wanted = minimum(ceil_div(tiles, 4), ceil_div(2 * processor.cores, maximum(heads, 1)))
         block = Var(maximum(ceil_div(tiles, _TILES_PER_BLOCK), wanted))
         most_keys = min(-(-keys.high // scoring.width) * scoring.width, _KEYS_PER_BLOCK)
-        most_rows = min(queries.high, _TILES_PER_BLOCK * rows)
+        most_rows = min(tiles.high, _TILES_PER_BLOCK) * rows
         key_panel, value_panel = (depth.estimate + lanes) * scoring.width, most_keys * mixing.width
         value_panels = ceil_div(outputs, mixing.width).estimate
-        score_stride, sum_stride = most_keys + lanes, value_panels * mixing.width
-        key_element = self.keys(self._position(k, self.key, self.feature))
-        value_element = self.values(self._position(v, self.key, self.output))
+        score_stride, width = most_keys + lanes, value_panels * mixing.width
+        stride = width + 2 * lanes
+        key = self.keys(self._position(self.node.operands[1], self.key, self.feature))
+        value = self.values(self._position(self.node.operands[2], self.key, self.output))
+        query = self.queries.offset([*(var.index for var in (*self.heads, self.query)), ZERO])
 
         with Kernel(module, "attention") as kernel:
             size = kernel.index
-            table, weight_rows, packed_keys, packed_values, scores, sums, largest, totals = kernel.scratch(
+            query_rows, weight_rows, packed_keys, packed_values, scores, states = kernel.scratch(
                 (I64, rows),
                 (I64, rows),
                 (dtype, most_keys // scoring.width * key_panel),
                 (dtype, value_panels * value_panel),
                 (dtype, rows * score_stride),
-                (dtype, most_rows * sum_stride),
-                (dtype, most_rows),
-                (dtype, most_rows),
+                (dtype, most_rows * stride),
             )
+            for j in loop(0, rows * score_stride, lanes):  # a short tile weighs rows that it never scores
+                (scores + j).store(literal(0, dtype, lanes))
+
+            def row(unit: Point, span: Span, i: Number) -> _Row:
+                sums = states + span.number * (rows * stride) + i * stride
+                point = unit.at(self.query, smaller(span.first + i, span.end - 1))
+                return _Row(point, scores + i * score_stride, sums, width, sums + width, sums + (width + lanes))
+
             for i in range(rows):
                 weight_rows[i] = (scores + i * score_stride).address
             for unit in kernel.units(*self.heads, block):
-                first_tile, end_tile = share(unit.values[block], size(block.extent), size(tiles))
-                first, end = (share(number, size(tiles), size(queries))[0] for number in (first_tile, end_tile))
-                end_key = smaller(size(keys), end) if self.causal else size(keys)
+                own = Block(kernel, unit, block, queries, rows)
+                end_key = smaller(size(keys), own.end) if self.causal else size(keys)
                 for start in loop(0, 1 if keys.high <= _KEYS_PER_BLOCK else larger(end_key, 1), _KEYS_PER_BLOCK):
-                    count = smaller(end_key - start, _KEYS_PER_BLOCK)
+                    count, features = smaller(end_key - start, _KEYS_PER_BLOCK), (self.feature, literal(0), size(depth))
                     for j in loop(0, count, scoring.width):
                         panel = packed_keys + j // scoring.width * key_panel
-                        pack(
-                            kernel,
-                            scoring,
-                            key_element,
-                            unit,
-                            (self.feature, literal(0), size(depth)),
-                            (self.key, start + j),
-                            panel,
-                        )
+                        pack(kernel, scoring, key, unit, features, (self.key, start + j), panel)
                     for j in loop(value_panels):
                         panel = packed_values + j * value_panel
                         pack(
                             kernel,
                             mixing,
-                            value_element,
+                            value,
                             unit,
                             (self.key, start, count),
                             (self.output, j * mixing.width),
                             panel,
                         )
-                    for number in loop(first_tile, end_tile):
-                        top, bottom = share(number, size(tiles), size(queries))
-                        height, heights = bottom - top, scoring.heights(queries)
-                        seen = larger(smaller(count, bottom - start), 0) if self.causal else count
-                        for row in loop(height):
-                            offset = self.queries.offset([*(var.index for var in (*self.heads, self.query)), ZERO])
-                            table[row] = (
-                                kernel.reading(self.queries.buffer) + size(offset, unit.at(self.query, top + row))
-                            ).address
+                    for span in own.tiles():
+                        seen = larger(smaller(count, span.end - start), 0) if self.causal else count
+                        tile = [row(unit, span, i) for i in range(span.heights[0])]
+                        for i, each in enumerate(tile):
+                            address = kernel.reading(self.queries.buffer) + size(query, each.point)
+                            query_rows[i] = address.address
                         for j in loop(0, seen, scoring.width):
                             panel = packed_keys + j // scoring.width * key_panel
-                            scoring.multiply(
-                                height, heights, table, panel, size(depth), scores + j, stride=score_stride
-                            )
-                        for row in loop(top, bottom):
-                            state = largest + (row - first), totals + (row - first), sums + (row - first) * sum_stride
-                            self._weigh(
-                                kernel,
-                                unit.at(self.query, row),
-                                scores + (row - top) * score_stride,
-                                start,
-                                seen,
-                                *state,
-                                sum_stride,
-                            )
+                            scoring.multiply(span, query_rows, panel, size(depth), scores + j, stride=score_stride)
+                        self._weigh(kernel, tile, start, seen)
                         for j in loop(value_panels):
-                            own = sums + (top - first) * sum_stride + j * mixing.width
-                            mixing.multiply(
-                                height,
-                                heights,
-                                weight_rows,
-                                packed_values + j * value_panel,
-                                seen,
-                                own,
-                                stride=sum_stride,
-                                adds=start,
-                            )
-                for row in loop(end - first):
-                    self._finish(
-                        kernel,
-                        unit.at(self.query, first + row),
-                        largest[row],
-                        totals[row],
-                        sums + row * sum_stride,
-                        *epilogues,
-                    )
+                            panel, sums = packed_values + j * value_panel, tile[0].sums + j * mixing.width
+                            mixing.multiply(span, weight_rows, panel, seen, sums, stride=stride, adds=start)
+                for span in own.tiles():
+                    for number in loop(span.height):
+                        self._finish(kernel, row(unit, span, number), *epilogues)
         flops = product([2, heads, queries, keys, depth + outputs]) // (2 if self.causal else 1)
-        return [
-            kernel.launch(
-                Description("attention", flops), flops.estimate / 32 / max((heads * block.extent).estimate, 1)
-            )
-        ]
+        units = max((heads * block.extent).estimate, 1)
+        return [kernel.launch(Description("attention", flops), flops.estimate / 32 / units)]
 
-    def _bias(self) -> Expr | None:
-        if not self.mask:
-            return None
-        element = self.mask[0](self._position(self.node.operands[3], self.query, self.key))
-        return element if element.dtype.is_bool else converted(element, self.dtype)
+    def _score(self, kernel: Kernel, product: Val, point: Point) -> Val:
+        """Scales and masks a vector of products of a query and keys."""
+        score = product * self.scale
+        if self.mask:
+            bias = kernel.evaluate(self.mask[0](self._position(self.node.operands[3], self.query, self.key)), point)
+            bias = select(bias, literal(0, self.dtype), -math.inf) if bias.dtype.is_bool else convert(bias, self.dtype)
+            score = fma(product, self.scale, bias)
+        if self.causal:
+            visible = point.values[self.query] + 1 - point.values[self.key]
+            score = select(first_lanes(visible, point.lanes), score, -math.inf)
+        return score if point.mask is None else select(point.mask, score, -math.inf)
 
-    def _weigh(
-        self,
-        kernel: Kernel,
-        row: Point,
-        scores: Pointer,
-        start: Val,
-        count: Val,
-        largest: Pointer,
-        total: Pointer,
-        sums: Pointer,
-        width: int,
-    ) -> None:
-        """Turns one row of scores into weights. A NaN is left out of the largest score, but spoils the total."""
-        lanes, bias = kernel.processor.lanes(self.dtype), self._bias()
-        own = larger(smaller(count, row.values[self.query] + 1 - start), 0) if self.causal else count
-        running = Variable(literal(-math.inf, self.dtype, lanes))
-        for j, mask in strips(0, own, lanes, exact=not self.causal and self.key.extent % lanes == 0):
-            score = (scores + j).load(lanes)
-            added = None if bias is None else kernel.evaluate(bias, row.vector(self.key, start + j, lanes, mask))
-            if added is not None and added.dtype.is_bool:
-                added = select(added, literal(0, self.dtype), -math.inf)
-            score = score * self.scale if added is None else fma(score, self.scale, added)
-            score = score if mask is None else select(mask, score, -math.inf)
-            (scores + j).store(score)
-            running.set(larger(running.get(), score))
-        peak = across(running.get(), larger)
-        peak = peak if start.known == 0 else larger(peak, select(start > 0, largest[0], -math.inf))
-        shift = select(peak.eq(-math.inf), 0, peak)
-        running.set(0)
-        for j in loop(0, own, lanes):
-            weight = exp_of_nonpositive((scores + j).load(lanes) - shift)
-            (scores + j).store(weight)
-            running.set(running.get() + weight)
-        for j in loop((own + (lanes - 1)) & -lanes, count, lanes) if self.causal else ():
-            (scores + j).store(literal(0, self.dtype, lanes))
-        weights = Variable(across(running.get(), Val.__add__))
-        if start.known != 0:
-            with when(start > 0):
-                fading = exp_of_nonpositive(largest[0] - shift)
-                weights.set(fma(total[0], fading, weights.get()))
-                for vector in (sums + i for i in range(0, width, lanes)):
-                    vector.store(vector.load(lanes) * fading)
-        largest[0], total[0] = peak, weights.get()
+    def _weigh(self, kernel: Kernel, rows: Sequence[_Row], start: Val, count: Val) -> None:
+        """Turns scores into weights, for all rows together. A NaN is never the largest score, but spoils the total."""
+        lanes = kernel.processor.lanes(self.dtype)
+        running = [Variable(literal(-math.inf, self.dtype, lanes)) for _ in rows]
+        for j, mask in strips(0, count, lanes, exact=not self.causal and self.key.extent % lanes == 0):
+            for row, largest in zip(rows, running, strict=True):
+                point = row.point.vector(self.key, start + j, lanes, mask)
+                (row.scores + j).store(score := self._score(kernel, (row.scores + j).load(lanes), point))
+                largest.set(larger(largest.get(), score))
+        peaks = [Variable(across(largest.get(), larger)) for largest in running]
+        totals = [Variable(literal(0, self.dtype, lanes)) for _ in rows]
+        for _ in only_if(literal(False) if start.known == 0 else start > 0):
+            for row, peak, total in zip(rows, peaks, totals, strict=True):
+                peak.set(larger(peak.get(), row.largest[0]))
+                fading = exp_of_nonpositive(row.largest[0] - _shift(peak.get()))
+                total.set(row.total.load(lanes) * fading)
+                for j in loop(0, row.width, lanes):
+                    (row.sums + j).store((row.sums + j).load(lanes) * fading)
+        shifts = [_shift(peak.get()) for peak in peaks]
+        for j in loop(0, count, lanes):
+            for row, shift, total in zip(rows, shifts, totals, strict=True):
+                (row.scores + j).store(weight := exp_of_nonpositive((row.scores + j).load(lanes) - shift))
+                total.set(total.get() + weight)
+        for row, peak, total in zip(rows, peaks, totals, strict=True):
+            row.largest.store(peak.get())
+            row.total.store(total.get())
 
-    def _finish(
-        self, kernel: Kernel, row: Point, largest: Val, total: Val, sums: Pointer, *epilogues: Epilogue | None
-    ) -> None:
+    def _finish(self, kernel: Kernel, row: _Row, *epilogues: Epilogue | None) -> None:
         position, (output, log_total) = [var.index for var in (*self.heads, self.query)], epilogues
+        lanes = kernel.processor.lanes(self.dtype)
+        total = across(row.total.load(lanes), operator.add)
         total = select(total.eq(0), 1, total)
         if output:
-            output, lanes = output.at([*position, self.output.index]), kernel.processor.lanes(self.dtype)
-            for point in kernel.vectors(self.output, row, lanes):
-                output(kernel, point, (sums + point.values[self.output]).load(lanes) * (1 / total))
+            output = output.at([*position, self.output.index])
+            for point in kernel.vectors(self.output, row.point, lanes):
+                output(kernel, point, (row.sums + point.values[self.output]).load(lanes) * (1 / total))
         if log_total:
-            log_total.at(position)(kernel, row, select(largest.eq(-math.inf), 0, largest) + log(total))
+            log_total.at(position)(kernel, row.point, _shift(row.largest[0]) + log(total))
+
+
+def _shift(largest: Val) -> Val:
+    return select(largest.eq(-math.inf), 0, largest)

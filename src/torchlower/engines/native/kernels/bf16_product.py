@@ -28,9 +28,10 @@ from torchlower.engines.native.codegen.language import (
     strips,
 )
 from torchlower.engines.native.codegen.pointers import Pointer
+from torchlower.engines.native.kernels.blocks import share
 from torchlower.engines.native.kernels.contractions import contraction
 from torchlower.engines.native.kernels.template import Epilogue, Operands, Template
-from torchlower.engines.native.kernels.tiles import finish, share
+from torchlower.engines.native.kernels.tiles import finish
 from torchlower.engines.native.steps import Description, Launch
 from torchlower.ir import DType, Node
 

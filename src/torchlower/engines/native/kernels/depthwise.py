@@ -11,8 +11,8 @@ from torchlower.engines.native.codegen.kernel import Kernel, Point
 from torchlower.engines.native.codegen.language import Module, Variable, fma, literal, loop, only_if, select, smaller
 from torchlower.engines.native.codegen.operations import convert
 from torchlower.engines.native.codegen.pointers import Pointer
+from torchlower.engines.native.kernels.blocks import share
 from torchlower.engines.native.kernels.template import Epilogue, Operands, Template
-from torchlower.engines.native.kernels.tiles import share
 from torchlower.engines.native.steps import Description, Launch
 from torchlower.ir import Node
 

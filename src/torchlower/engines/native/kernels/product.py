@@ -12,9 +12,10 @@ from torchlower.engines.native.algebra.index import Index, Var, ceil_div, maximu
 from torchlower.engines.native.codegen.kernel import Kernel, Point
 from torchlower.engines.native.codegen.language import I32, I64, Module, Number, Val, literal, loop, only_if
 from torchlower.engines.native.codegen.pointers import Pointer
+from torchlower.engines.native.kernels.blocks import Block, share
 from torchlower.engines.native.kernels.contractions import contraction
 from torchlower.engines.native.kernels.template import Epilogue, Operands, Template
-from torchlower.engines.native.kernels.tiles import Tile, finish, pack, pack_constant, share
+from torchlower.engines.native.kernels.tiles import Tile, finish, pack, pack_constant
 from torchlower.engines.native.processor import Processor
 from torchlower.engines.native.steps import Description, Launch
 from torchlower.ir import DType, Node
@@ -37,8 +38,9 @@ class Product(Template):
         form, epilogue, weights = self.form, epilogues[0].at(self.form.result_position()), self.form.weights
         rows, taps, depth, columns = (var.extent for var in (form.m, form.tap, form.k, form.n))
         tile = Tile.for_columns(module.processor, columns, self.dtype, None if weights is None else DType.of(weights))
-        tiles, panel = ceil_div(rows, tile.rows), Var(ceil_div(columns, tile.width))
-        block = Var(self._blocks(module.processor, tile, tiles, form.batch.extent * panel.extent))
+        panel, dtype = Var(ceil_div(columns, tile.width)), self.node.result.dtype
+        block = Var(self._blocks(module.processor, tile, form.batch.extent * panel.extent))
+        streams = weights is not None and not self._stays_in_cache(module.processor)
         tap_passes = maximum(ceil_div(taps, maximum(_DEEPEST // maximum(depth, 1), 1)), 1)
         depth_passes = maximum(ceil_div(depth, _DEEPEST), 1)
         passes, tile_sums = tap_passes * depth_passes, tile.rows * tile.width
@@ -51,8 +53,7 @@ class Product(Template):
                 (self.dtype, (min(form.depth.high, _DEEPEST) + tile.lanes) * tile.width * (weights is None)),
             )
             for unit in kernel.units(form.batch, block, panel):
-                first_tile, end_tile = share(unit.values[block], size(block.extent), size(tiles))
-                left = unit.values[panel] * tile.width
+                own_rows, left = Block(kernel, unit, block, rows, tile.rows), unit.values[panel] * tile.width
                 for sweep in loop(size(passes)):
                     first_tap, end_tap = share(sweep // size(depth_passes), size(tap_passes), size(taps))
                     first_k, end_k = share(sweep % size(depth_passes), size(depth_passes), size(depth))
@@ -64,39 +65,17 @@ class Product(Template):
                     else:
                         start = size((form.batch.index * panel.extent + panel.index) * form.depth, unit) + top
                         right = kernel.reading(self._panels(tile)) + start * tile.width
-                    for number in loop(first_tile, end_tile):
-                        first, end = share(number, size(tiles), size(rows))
-                        own = sums if passes == 1 else sums + (number - first_tile) * tile_sums
-                        for row in loop(end - first):
-                            point = unit.at(form.m, first + row)
-                            epilogue.prefetch(kernel, point.at(form.n, left), form.n, tile.width)
+                    for span in own_rows.tiles():
+                        own = sums if passes == 1 else sums + span.number * tile_sums
+                        for row in loop(span.height):
+                            point = unit.at(form.m, span.first + row).at(form.n, left)
+                            epilogue.prefetch(kernel, point, form.n, tile.width)
                             self._find_rows(kernel, point, table + row, tile, (first_tap, end_tap), first_k)
-                        ahead = None
-                        if weights is not None and not self._stays_in_cache(module.processor):
-                            usual = (tiles // maximum(block.extent, 1)).estimate
-                            ahead = tile.prefetch(right, length, number - first_tile, end_tile - first_tile, usual)
-                        tile.multiply(
-                            end - first,
-                            tile.heights(rows),
-                            table,
-                            right,
-                            end_k - first_k,
-                            own,
-                            taps=end_tap - first_tap,
-                            adds=sweep,
-                            ahead=ahead,
-                        )
+                        some_taps, some_k = end_tap - first_tap, end_k - first_k
+                        tile.multiply(span, table, right, some_k, own, taps=some_taps, adds=sweep, prefetches=streams)
                         for _ in only_if(literal(True) if passes == 1 else sweep.eq(size(passes - 1))):
-                            finish(
-                                kernel,
-                                epilogue,
-                                unit,
-                                (form.m, first, end),
-                                (form.n, left),
-                                own,
-                                tile.width,
-                                self.node.result.dtype,
-                            )
+                            where = (form.m, span.first, span.end), (form.n, left)
+                            finish(kernel, epilogue, unit, *where, own, tile.width, dtype)
         work = product([form.batch.extent, maximum(rows, tile.rows), form.depth + 8, panel.extent, tile.vectors])
         units = form.batch.extent * block.extent * panel.extent
         return [kernel.launch(Description(form.kind, form.flops), work.estimate / 2 / max(units.estimate, 1))]
@@ -118,12 +97,11 @@ class Product(Template):
         )
         return self.operands.packed(weights, (form.kind, form.form, tile.width), buffer)
 
-    def _blocks(self, processor: Processor, tile: Tile, tiles: Index, panels: Index) -> Index:
+    def _blocks(self, processor: Processor, tile: Tile, panels: Index) -> Index:
         """Into how many blocks the rows are cut. A block's rows stay in the cache while the panels pass."""
-        packs, tile_bytes = (
-            self.form.weights is None,
-            tile.rows * self.dtype.numpy.itemsize * max(self.form.k.extent.estimate, 1),
-        )
+        packs = self.form.weights is None
+        tile_bytes = tile.rows * self.dtype.numpy.itemsize * max(self.form.k.extent.estimate, 1)
+        tiles = ceil_div(self.form.m.extent, tile.rows)
         tallest = min(max(processor.cache_bytes // 3 // tile_bytes, 2 * _SHORTEST_BLOCK), _TALLEST_BLOCK)
         if packs or self._weight_bytes <= processor.cache_bytes // 4:
             tallest = _TALLEST_BLOCK if packs else _SHORTEST_BLOCK

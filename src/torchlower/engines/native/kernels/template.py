@@ -48,14 +48,14 @@ class Epilogue:
         """The same, in the template's own variables."""
         return replace(self, store=substitute(self.store, dict(zip(self.axes, position, strict=True))))
 
-    def prefetch(self, kernel: Kernel, point: Point, column: Var, count: int) -> None:
+    def prefetch(self, kernel: Kernel, point: Point, column: Var, count: int, nearest: bool = True) -> None:
         """Asks for what `count` columns from a point will read and write, so that it arrives while they are summed."""
         for access in self.store.walk():
             is_direct = access.op in ("load", "store") and len(access.inputs) == len(access.operands)
             if is_direct and access.at.stride(column) == 1 and access.at.variables >= self.store.at.variables:
                 start = kernel.address(access, point)
                 for offset in range(0, count, CACHE_LINE // access.dtype.numpy.itemsize):
-                    (start + offset).prefetch(nearest=True, writes=access.op == "store")
+                    (start + offset).prefetch(nearest=nearest, writes=nearest and access.op == "store")
 
     def __call__(self, kernel: Kernel, point: Point, value: Val) -> None:
         kernel.store(self.store, replace(point, hosted=value))

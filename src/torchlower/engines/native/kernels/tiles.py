@@ -18,7 +18,6 @@ from torchlower.engines.native.codegen.language import (
     Number,
     Val,
     Variable,
-    as_val,
     branches,
     call,
     current,
@@ -26,11 +25,13 @@ from torchlower.engines.native.codegen.language import (
     larger,
     literal,
     loop,
+    only_if,
     smaller,
     strips,
 )
 from torchlower.engines.native.codegen.operations import convert
 from torchlower.engines.native.codegen.pointers import Pointer
+from torchlower.engines.native.kernels.blocks import Span
 from torchlower.engines.native.kernels.nests import cycles
 from torchlower.engines.native.kernels.template import Epilogue
 from torchlower.engines.native.kernels.transposing import transpose
@@ -66,61 +67,31 @@ class Tile:
         """Of a panel."""
         return self.width * self.stored.numpy.itemsize
 
-    def heights(self, rows: Index) -> Sequence[int]:
-        """Those that occur when `rows` are shared evenly among as few tiles as can hold them."""
-        if not rows.known:
-            return range(self.rows, 0, -1)
-        count = -(-rows.known // self.rows)
-        return sorted({rows.known // count, -(-rows.known // count)}, reverse=True)
-
     def multiply(
         self,
-        height: Number,
-        heights: Sequence[int],
+        span: Span,
         rows: Pointer,
         panel: Pointer,
         depth: Number,
         sums: Pointer,
         *,
-        stride: Number | None = None,
+        stride: int = 0,
         taps: Number = 1,
         adds: Number = 0,
-        ahead: "Prefetch | None" = None,
+        prefetches: bool = False,
     ) -> None:
-        """Writes `height` rows of sums, `stride` apart, or adds to them if `adds` is not zero.
+        """Writes the span's rows of sums, `stride` apart, or adds to them if `adds` is not zero.
 
-        `rows` holds `self.rows` addresses for each of the taps, which follow one another in the panel.
+        `rows` holds `self.rows` addresses for each of the taps, which follow one another in the panel. If it
+        `prefetches`, each of a block's tiles fetches its share of as much again as it reads, from where that ends.
         """
-        arguments = [
-            rows.address,
-            panel.address,
-            depth,
-            sums.address,
-            self.width if stride is None else stride,
-            taps,
-            adds,
-        ]
-        arguments += [ahead.start.address, ahead.step] if ahead else [0, 0]
-        for matches in branches(literal(True) if len(heights) == 1 else as_val(height).eq(heights[0])):
-            if matches:
-                call(current().module.helper(_write_tile, self, heights[0], ahead.lines if ahead else 0), *arguments)
-            else:
-                self.multiply(
-                    height, heights[1:], rows, panel, depth, sums, stride=stride, taps=taps, adds=adds, ahead=ahead
-                )
-
-    def prefetch(self, panel: Pointer, depth: Number, tile: Val, tiles: Number, fewest_tiles: int) -> "Prefetch":
-        """While `tiles` pass over one panel, each fetches its share of the one that follows it."""
-        step = (larger(tiles, 1) + (self.row_bytes - 1)) // larger(tiles, 1)
-        lines = -(-self.row_bytes * _UNROLLING // (CACHE_LINE * max(fewest_tiles, 1)))
-        return Prefetch(Pointer(panel.register, DType.U8) + (tile * step + self.row_bytes) * depth, step, lines)
-
-
-@dataclass(frozen=True)
-class Prefetch:
-    start: Pointer
-    step: Val  # bytes, for each row of the panel
-    lines: int  # for each trip of the unrolled loop
+        lines = -(-self.row_bytes * _UNROLLING // (CACHE_LINE * max(span.usually_among, 1))) * prefetches
+        step = (span.among + (self.row_bytes - 1)) // larger(span.among, 1)
+        ahead = Pointer(panel.register, DType.U8) + (span.number * step + self.row_bytes) * depth * taps
+        arguments = rows.address, panel.address, depth, sums.address, stride or self.width, taps, adds
+        for height in span.heights:
+            for _ in only_if(literal(True) if len(span.heights) == 1 else span.height.eq(height)):
+                call(current().module.helper(_write_tile, self, height, lines), *arguments, ahead.address, step)
 
 
 def _write_tile(module: Module, tile: Tile, height: int, prefetched_lines: int) -> Function:
@@ -154,16 +125,6 @@ def _write_tile(module: Module, tile: Tile, height: int, prefetched_lines: int) 
                     place.store(total.get() + place.load(tile.lanes) if accumulates else total.get())
                 row += stride
     return function
-
-
-def share(part: Number, parts: Number, total: Number) -> tuple[Val, Val]:
-    """The start and the end of one of `parts` nearly equal parts."""
-    part, parts, total = map(as_val, (part, parts, total))
-    if parts.known == 1:
-        return literal(0), total
-    divisor = (parts if parts.known else larger(parts, 1)).to(DType.U64)
-    start, end = ((edge * total).to(DType.U64) // divisor for edge in (part, part + 1))
-    return start.to(DType.I64), end.to(DType.I64)
 
 
 def pack_constant(matrices: np.ndarray, width: int, panels: np.ndarray) -> None:

@@ -44,16 +44,23 @@ class Context:
     def template(self, node: Node, operands: Operands) -> Template:
         if node.op == "conv" and is_depthwise(node):
             return Depthwise(node, operands)
-        if node.has(Trait.CONTRACTION) and operands.constant(node.operands[1]) is not None:
-            is_free, (x, weights) = node not in self._liberties.exact_convolutions, node.operands
-            is_bf16 = x.dtype is DType.BF16 or (x.dtype is DType.F32 and is_free and self._liberties.bf16)
-            summed = range(weights.rank - 1) if node.op == "conv" else node["contract"][1]
-            is_deep = math.prod(weights.shape[axis] for axis in summed) >= _SHALLOWEST_BF16
-            if is_bf16 and is_deep and node.result.dtype.compute is DType.F32 and self.module.processor.multiplies_bf16:
+        if node.has(Trait.CONTRACTION):
+            is_free, is_constant = (
+                node not in self._liberties.exact_convolutions,
+                operands.constant(node.operands[1]) is not None,
+            )
+            if is_constant and self._multiplies_in_bf16(node, is_free):
                 return Bf16Product(node, operands)
-            if node.op == "conv" and is_free and self._liberties.winograd and (side := best_side(node)):
+            if node.op == "conv" and is_free and self._liberties.winograd and (side := best_side(node, is_constant)):
                 return Winograd(node, operands, side)
         return TEMPLATES[node.op](node, operands)
+
+    def _multiplies_in_bf16(self, node: Node, may_round: bool) -> bool:
+        x, weights = node.operands
+        is_bf16 = x.dtype is DType.BF16 or (x.dtype is DType.F32 and may_round and self._liberties.bf16)
+        summed = range(weights.rank - 1) if node.op == "conv" else node["contract"][1]
+        is_deep = math.prod(weights.shape[axis] for axis in summed) >= _SHALLOWEST_BF16
+        return is_bf16 and is_deep and node.result.dtype.compute is DType.F32 and self.module.processor.multiplies_bf16
 
     def packed(self, array: np.ndarray, form: Hashable, buffer: Buffer) -> Buffer:
         return self._constants.setdefault((array.ctypes.data, array.shape, array.strides, array.dtype, form), buffer)
