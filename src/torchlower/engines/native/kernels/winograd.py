@@ -30,6 +30,7 @@ from torchlower.engines.native.kernels.blocks import Block, Span
 from torchlower.engines.native.kernels.interpolation import in_both_axes
 from torchlower.engines.native.kernels.template import Epilogue, Operands, Template
 from torchlower.engines.native.kernels.tiles import Tile, fullness, pack_constant, vectors_of_panel
+from torchlower.engines.native.processor import Processor
 from torchlower.engines.native.steps import Description, Launch
 from torchlower.ir import Node
 
@@ -39,8 +40,6 @@ _STREAMING = 10  # a product of fewer rows waits for its weights to come from me
 _FILTER_TRANSFORM = 40
 _TRANSFORM_DEPTH = 24  # transforming a vector of the input or the result costs as much as this many products of it
 _FUSED_TILES, _STAGED_TILES = 4, 8  # register tiles in a unit
-_PF = 3
-_FUSE = 0.75
 
 
 def best_side(node: Node, is_constant: bool) -> int | None:
@@ -63,7 +62,7 @@ def best_side(node: Node, is_constant: bool) -> int | None:
 
 
 class Winograd(Template):
-    """Where the filters fit in a core's cache, a unit takes a few patches through all three stages.
+    """Where the filters fit in a core's cache or the patches are many, a unit takes a few through all three stages.
 
     Otherwise the input is transformed first, and a unit is a block of patches by one panel of the filters.
     """
@@ -91,7 +90,7 @@ class Winograd(Template):
         tile = Tile.for_columns(processor, as_index(self.outputs), F32)
         tiles, panel = ceil_div(patches, tile.rows), Var(-(-self.outputs // tile.width))
         filters, launches = self._filters(module, tile, panel)
-        is_fused = filters.bytes.estimate <= processor.cache_bytes * _FUSE
+        is_fused = self._is_fused(processor, tile, filters)
         most = _FUSED_TILES if is_fused else _STAGED_TILES
         wanted = -(-processor.cores // (1 if is_fused else panel.extent.estimate))
         block = Var(minimum(ceil_div(ceil_div(tiles, most), wanted) * wanted, tiles))
@@ -135,6 +134,12 @@ class Winograd(Template):
         flops = product([2, patches, self.points, self.inputs, self.outputs])
         description = Description(f"winograd {self.side}x{self.side}", flops)
         return [*launches, kernel.launch(description, self.points * self.inputs * 12)]
+
+    def _is_fused(self, processor: Processor, tile: Tile, filters: Buffer) -> bool:
+        rows = _FUSED_TILES * tile.rows
+        has_room = self.points * rows * self.inputs * 4 <= processor.cache_bytes // 2
+        hides_streaming = has_room and self.patch.extent.low >= rows * processor.cores
+        return hides_streaming or filters.bytes.estimate <= processor.cache_bytes * 3 // 4
 
     def _filters(self, module: Module, tile: Tile, panel: Var) -> tuple[Buffer, list[Launch]]:
         """As `[panel, point, input, width]`, and the step that transforms them unless they are constant."""
@@ -180,10 +185,10 @@ class Winograd(Template):
         """Between products, asks for a pixel of each patch's result, and later for one of the next `block`'s input."""
         side, later = self.side, point - (self.points - self.side**2)
         with when(point < side**2):
-            for patch in loop(span.first, span.end) if _PF & 1 else ():
+            for patch in loop(span.first, span.end):
                 at = columns.at(self.patch, patch).at(self.down, point // side).at(self.right, point % side)
                 epilogue.prefetch(kernel, at, self.channel, tile.width, nearest=False)
-        if block and _PF & 2:
+        if block:
             offset = self.x.offset([self.image, self.pixel[0] + 1, self.pixel[1] + 1, ZERO])
             with when((later >= 0) & columns.values[self.channel].eq(0)):
                 for patch in loop(span.first, span.end):
