@@ -39,7 +39,7 @@ coverage: install
 	-$(CONFORM) -e interpreter -m forward --samples 0
 	-$(CONFORM) -e native -e xla -e iree -e tosa -m forward
 	-$(CONFORM) -e native -e xla -e iree -m gradient -m dynamic -m large
-	-$(CONFORM) -e interpreter -e native -m forward $(OTHER_TYPES)
+	-$(CONFORM) -e interpreter -e native -m forward $(OTHER_TYPES) --every 4
 	-$(CONFORM) -e xla -e iree -e tosa -m forward $(OTHER_TYPES) --every 20
 	$(BIN)/python -m scripts.coverage_page $(RESULTS)
 

@@ -143,7 +143,7 @@ def write_docs(results: Sequence[Result], path: Path) -> None:
         f"# Operator coverage\n\nThe share of the OpInfo entries of PyTorch {version} that agree with eager.\n",
         f"## `float32`\n\n{_shares(results)}",
         "## Other types\n",
-        "The interpreter and the native engine run two samples of every entry, and the others of every 20th.\n",
+        "The interpreter and the native engine run two samples of every 4th entry, and the others of every 20th.\n",
         _other_types(results),
         _METHOD,
         f"## Gaps\n\n{_gaps(results)}",

@@ -119,3 +119,10 @@ def test_each_function_of_a_module_runs():
     programs = {name: torch.export.export(Function(getattr(torch, name)), (x,)) for name in ("sin", "exp")}
     both = torchlower.lower(programs, target="tosa").compile(engine="tosa")
     torch.testing.assert_close((both.sin(x), both.exp(x)), (x.sin(), x.exp()))
+
+
+def test_random_integers_of_a_short_span():
+    drawn = torchlower.compile(lambda x: torch.randint(-2, 3, x.shape), torch.ones(2000), engine="tosa")(
+        torch.ones(2000)
+    )
+    assert drawn.unique().tolist() == [-2, -1, 0, 1, 2] and (drawn + 2).bincount().min() > 300

@@ -14,6 +14,7 @@ from torchlower.ir import DType, Shape, Value, ops, sizes
 from torchlower.ir.composites.random import random_bits, threefry
 from torchlower.ir.ops import Operand
 
+_SHORT_SPAN = 1 << 15  # so many integers can be drawn in 32-bit arithmetic, which is all that TOSA has
 _passes: ContextVar[tuple[Value, ...]] = ContextVar("passes", default=())
 
 
@@ -97,7 +98,11 @@ rule(prims.normal, widen=True)(lambda _, *, mean, std, **__: normal_with(mean, s
 
 
 def _integers(low: Operand, high: Operand) -> Value:
-    upper, lower = (ops.convert(words, DType.I64) for words in random_words(result_shape()))
+    words = random_words(result_shape())
+    if isinstance(low, int) and isinstance(high, int) and 0 < (span := high - low) <= _SHORT_SPAN:
+        upper, lower = (ops.bitcast(each >> 1, DType.I32) % span for each in words)
+        return ops.convert((upper * (2**31 % span) + lower) % span, DType.I64) + low
+    upper, lower = (ops.convert(each, DType.I64) for each in words)
     return (((upper >> 1) << 32) | lower) % ops.sub(ops.convert(high, DType.I64), low) + low
 
 
