@@ -123,8 +123,8 @@ class Winograd(Template):
                         right = kernel.reading(filters) + (number * self.points + point) * (self.inputs * tile.width)
                         for span in own.tiles():
                             top = span.first - own.first
-                            for i in range(tile.rows):
-                                table[i] = (inputs + point * stride + top * self.inputs + i * self.inputs).address
+                            for row in range(tile.rows):
+                                table[row] = (inputs + point * stride + top * self.inputs + row * self.inputs).address
                             self._prefetch(kernel, columns, span, point, tile, epilogue, own if is_fused else None)
                             target = sums + point * sum_stride + top * tile.width
                             tile.multiply(span, table, right, self.inputs, target, prefetches=True)

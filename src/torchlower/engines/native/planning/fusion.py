@@ -151,8 +151,10 @@ class Block:
 
     def _place_for(self, value: Value) -> Place:
         source = self._given.get(value)
-        if source is not None:
-            return self.outer.stored(source) if self.outer and isinstance(source, Value) else source
+        if isinstance(source, Place):
+            return source
+        if source is not None and self.outer:
+            return self.outer.stored(source)
         if node := value.produced_by("constant"):
             return self.context.place_of(node["value"])
         return self._new(value.type, self._layouts[value])
@@ -170,7 +172,7 @@ class Block:
         return apply("pending", value.dtype, index=_mention(request.variables), detail=(value, *request.position))
 
     def _recorder(self, request: Request) -> Read:
-        return lambda value, position, use=PLAINLY: self._request(value, request.passed_on(position, use))  # type: ignore[misc]
+        return lambda value, position, use=PLAINLY: self._request(value, request.passed_on(position, use))
 
     def _add(self, group: Group, time: tuple[int, int]) -> Group:
         assert group.body is not None

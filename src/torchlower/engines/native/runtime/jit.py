@@ -42,7 +42,8 @@ def object_code(module: Module) -> bytes:
 def _jit() -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    return binding.create_lljit_compiler(suppress_errors=True)
+    # The older linker maps each section apart, and aborts if they land further apart than an offset can reach.
+    return binding.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
 def load(module: Module, symbols: Sequence[str], imports: Mapping[str, int] | None = None) -> Any:
