@@ -1,5 +1,6 @@
 """Tells a watch of each function that starts to run, through Python's profiling hook."""
 
+import gc
 import os
 import sys
 import types
@@ -32,8 +33,17 @@ class _Follower:
         self._methods: set[tuple[int, int]] = set()
         self._assumed: set[types.CodeType] = set()
         self._skipped: types.FrameType | None = None
+        self._is_collecting = False  # the garbage collector's callbacks and finalizers are no part of the step
+
+    def before_collection(self, *_: Any) -> None:
+        self._is_collecting = True
+
+    def after_collection(self, phase: str, _: Any) -> None:
+        self._is_collecting = phase == "start"
 
     def on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
+        if self._is_collecting:
+            return
         if self._skipped is not None:
             if event == "return" and frame is self._skipped:
                 self._skipped = None
@@ -132,13 +142,16 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
 
 @contextmanager
 def following(watch: Watch) -> Iterator[None]:
-    for function in (_Follower.on_event, _Follower._act):
+    for function in (_Follower.on_event, _Follower._act, _Follower.before_collection, _Follower.after_collection):
         skip_code(function.__code__)
-    previous = sys.getprofile()
-    sys.setprofile(_Follower(watch).on_event)
+    previous, follower = sys.getprofile(), _Follower(watch)
+    gc.callbacks[:] = follower.before_collection, *gc.callbacks, follower.after_collection
+    sys.setprofile(follower.on_event)
     try:
         yield
     finally:
+        gc.callbacks.remove(follower.before_collection)
+        gc.callbacks.remove(follower.after_collection)
         sys.setprofile(previous if callable(previous) else None)
         if hasattr(previous, "enable"):  # cProfile's hook is not a function
             previous.enable()  # type: ignore[union-attr]
