@@ -21,7 +21,7 @@ def normal(*shape):
     return rng.normal(size=shape).astype(np.float32)
 
 
-def check(function, shapes, cpu, kernel, runs=({},), make=normal):
+def check(function, shapes, cpu, kernel, runs=({},), make=normal, tolerance=2e-5):
     graph = trace(function, [TensorType(shape, DType.F32) for shape in shapes])
     compiled = build(graph, cpu, isolated=True)
     assert f"  {kernel}" in compiled.explain()
@@ -31,7 +31,7 @@ def check(function, shapes, cpu, kernel, runs=({},), make=normal):
         for at_end in (False, True):
             for actual, wanted in zip(call_guarded(compiled, inputs, at_end), expected, strict=True):
                 scale = np.abs(wanted[np.isfinite(wanted)]).max()
-                np.testing.assert_allclose(actual, wanted, rtol=0, atol=2e-5 * scale)
+                np.testing.assert_allclose(actual, wanted, rtol=0, atol=tolerance * scale)
     return compiled
 
 
@@ -132,12 +132,25 @@ both_units = pytest.mark.parametrize("cpu", [host(), host().without_matrix_unit(
 @with_bf16
 @both_units
 def test_bf16_products(cpu, medium_precision):
-    weights, filters = in_bf16(45, 70), in_bf16(38, 7, 3, 3)
+    weights, filters = in_bf16(2090, 70), in_bf16(38, 6, 3, 3)
 
     def function(x, image):
-        return x @ ops.constant(weights) + 1, ops.conv(image, ops.constant(filters), (2, 1), [(1, 1), (1, 1)], groups=2)
+        convolved = ops.conv(image, ops.constant(filters), (2, 1), [(1, 1), (1, 1)], groups=2)
+        given = ops.dot_general(x, x, ([1], [1])), x[:, :46] @ ops.reshape(x[0, : 46 * 21], (46, 21))
+        return x @ ops.constant(weights) + 1, x[:, :45] @ ops.constant(weights[:45]), convolved, *given
 
-    check(function, [(N, 45), (2, 14, N, 5)], cpu, "bf16 product", [{N: 1}, {N: 49}, {N: 600}], make=in_bf16)
+    check(function, [(N, 2090), (2, 12, N, 5)], cpu, "bf16 product", [{N: 1}, {N: 49}, {N: 300}], make=in_bf16)
+
+
+@with_bf16
+def test_bf16_attention(medium_precision):
+    def function(q, k, v):
+        turned = ops.swap_axes(v, 1, 2)
+        return attention(q, k, k, causal=True, scale=None)[0], attention(q, k, turned, causal=False, scale=None)[0]
+
+    runs = [{N: 1, M: 1}, {N: 19, M: 33}, {N: 401, M: 791}]
+    shapes = [(2, N, 26), (2, M, 26), (2, 7, M)]
+    check(function, shapes, "host", "bf16 attention", runs, make=in_bf16, tolerance=2**-8)  # the weights are rounded
 
 
 def test_large_sums_are_as_accurate_as_a_rounding():

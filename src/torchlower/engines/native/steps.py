@@ -102,4 +102,4 @@ def buffers_of(step: Step) -> list[Buffer]:
 class Program:
     steps: list[Step]
     arguments: list[Buffer]
-    results: list[Buffer]  # one that is written over a donated argument is that argument
+    results: list[Buffer]  # one that aliases a donated argument is that argument

@@ -83,12 +83,22 @@ def exp(x: Val) -> Val:
     return select(vanishes, 0, fma(first, p, first) * _power_of_two(exponent - half, x))
 
 
+@functools.cache
+def _power_of_two_series() -> list[float]:
+    """For `2**r` within half a unit of zero, where it is exactly 1."""
+    r = np.cos(np.pi * (np.arange(100) + 0.5) / 100) / 2
+    return [1, *np.polynomial.polynomial.polyfit(r, (2**r - 1) / r, 4, w=abs(r) / 2**r).tolist()]
+
+
 def exp_of_nonpositive(x: Val) -> Val:
-    """For the weights of a softmax. A weight that is all but subnormal becomes zero."""
-    exponent, p = _split_exponential(x)
-    scale = _power_of_two(exponent, x)
+    """For the weights of a softmax, whose errors count against the largest. One that is all but subnormal is zero."""
     vanishes = x < (x.dtype.finfo.minexp + 2) * math.log(2)
-    return select(vanishes, 0, fma(scale, p, scale))
+    if x.dtype is F64:
+        return select(vanishes, 0, exp(x))
+    shift = 1.5 * 2**23 + 127  # the sum's low bits are then the biased exponent
+    shifted = fma(x, 1 / math.log(2), shift)
+    power = _polynomial(fma(x, 1 / math.log(2), shift - shifted), _power_of_two_series())
+    return select(vanishes, 0, power * (shifted.bits << 23).view(F32))
 
 
 def _expm1_of_moderate(x: Val) -> Val:

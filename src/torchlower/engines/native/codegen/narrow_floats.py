@@ -34,6 +34,15 @@ def _through_half(x: Val, first: str, second: str, dtype: DType) -> Val:
     return current().pure(f"{second} {half} {middle.text} to {type_text(dtype, x.lanes)}", dtype, x.lanes, middle)
 
 
+def as_factor(x: Val) -> Val:
+    """To bf16 by the processor's instruction, which flushes subnormals as its products would anyway."""
+    if x.dtype is DType.BF16:
+        return x
+    function, type = current(), "bfloat" if x.lanes == 1 else f"<{x.lanes} x bfloat>"
+    halves = function.pure(f"fptrunc {x} to {type}", DType.BF16, x.lanes, x)
+    return function.pure(f"bitcast {type} {halves.text} to {halves.type}", DType.BF16, x.lanes, halves)
+
+
 def widen(x: Val) -> Val:
     dtype, info = x.dtype, x.dtype.finfo
     if dtype is DType.F16 and current().processor.converts_halves:

@@ -83,9 +83,9 @@ class Pointer:
             arguments = [value, self, self._alignment, _or_all(mask, value.lanes)]
             current().do(declared(self._masked("store", "scatter", value), "void", arguments))
 
-    def prefetch(self, *, nearest: bool = False, writes: bool = False) -> None:
-        """Into the second-level cache, or the `nearest`. The address need not be valid."""
-        current().do(declared("llvm.prefetch.p0", "void", [self, f"i32 {int(writes)}", f"i32 {2 + nearest}", "i32 1"]))
+    def prefetch(self) -> None:
+        """Into the second-level cache. The address need not be valid."""
+        current().do(declared("llvm.prefetch.p0", "void", [self, "i32 0", "i32 2", "i32 1"]))
 
     @property
     def _alignment(self) -> str:

@@ -5,12 +5,14 @@ through scores, weights and their product with the values. Each row keeps its la
 which earlier blocks of keys are rescaled.
 """
 
+import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from torchlower.engines.native.algebra.expressions import Expr, load
 from torchlower.engines.native.algebra.formulas import sizes_of
 from torchlower.engines.native.algebra.index import ZERO, Index, Var, ceil_div, maximum, minimum, product
 from torchlower.engines.native.codegen.elementary import exp_of_nonpositive, log
@@ -22,6 +24,7 @@ from torchlower.engines.native.codegen.language import (
     Val,
     Variable,
     across,
+    current,
     first_lanes,
     fma,
     larger,
@@ -32,11 +35,12 @@ from torchlower.engines.native.codegen.language import (
     smaller,
     strips,
 )
+from torchlower.engines.native.codegen.narrow_floats import as_factor
 from torchlower.engines.native.codegen.operations import convert
 from torchlower.engines.native.codegen.pointers import Pointer
-from torchlower.engines.native.kernels.blocks import Block, Span
-from torchlower.engines.native.kernels.template import Epilogue, Operands, Template
-from torchlower.engines.native.kernels.tiles import Tile, pack
+from torchlower.engines.native.kernels.blocks import Block, Span, share
+from torchlower.engines.native.kernels.template import Epilogue, Operands, Template, prefetch
+from torchlower.engines.native.kernels.tiles import BF16, Tile, pack
 from torchlower.engines.native.steps import Description, Launch
 from torchlower.ir import DType, Node, Value
 from torchlower.ir.composites import is_composite
@@ -68,6 +72,7 @@ class _Row(NamedTuple):
 
     point: Point
     scores: Pointer
+    weights: Pointer
     sums: Pointer  # of its weighted values
     width: int
     total: Pointer  # of its weights, lane by lane
@@ -75,9 +80,12 @@ class _Row(NamedTuple):
 
 
 class Attention(Template):
-    def __init__(self, node: Node, operands: Operands) -> None:
+    """With `may_round`, the factors of both products are rounded to bf16."""
+
+    def __init__(self, node: Node, operands: Operands, may_round: bool = False) -> None:
         super().__init__(node, operands)
         q, k, v, *mask = node.operands
+        self.in_pairs = may_round and q.shape[-1] % 2 == 0
         self.dtype, self.causal, scale = q.dtype, node["attributes"]["causal"], node["attributes"]["scale"]
         self.scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
         self.queries = operands.contiguous(q, [q.rank - 1], self.dtype)
@@ -93,45 +101,56 @@ class Attention(Template):
             position.append(ZERO if size == 1 else var.index // (var.extent // size) if is_grouped else var.index)
         return position
 
+    @functools.cached_property
+    def _key_element(self) -> Expr:
+        return self.keys(self._position(self.node.operands[1], self.key, self.feature))
+
+    @functools.cached_property
+    def _value_element(self) -> Expr:
+        return self.values(self._position(self.node.operands[2], self.key, self.output))
+
     def write(self, module: Module, *epilogues: Epilogue | None) -> list[Launch]:
         dtype, processor = self.dtype, module.processor
         queries, keys, depth, outputs = (var.extent for var in (self.query, self.key, self.feature, self.output))
         scoring, mixing = (Tile.for_columns(processor, columns, dtype) for columns in (keys, outputs))
         rows, lanes = min(scoring.rows, mixing.rows), scoring.lanes
-        scoring, mixing = replace(scoring, rows=rows), replace(mixing, rows=rows)
+        scoring, mixing = (replace(x.paired() if self.in_pairs else x, rows=rows) for x in (scoring, mixing))
         tiles, heads = ceil_div(queries, rows), product(var.extent for var in self.heads)
         wanted = minimum(ceil_div(tiles, 4), ceil_div(2 * processor.cores, maximum(heads, 1)))
         block = Var(maximum(ceil_div(tiles, _TILES_PER_BLOCK), wanted))
         most_keys = min(-(-keys.high // scoring.width) * scoring.width, _KEYS_PER_BLOCK)
         most_rows = min(tiles.high, _TILES_PER_BLOCK) * rows
-        key_panel, value_panel = (depth.estimate + lanes) * scoring.width, most_keys * mixing.width
+        key_panel, value_panel = (depth.estimate + 2 * lanes) * scoring.width, most_keys * mixing.width
         value_panels = ceil_div(outputs, mixing.width).estimate
         score_stride, width = most_keys + lanes, value_panels * mixing.width
         stride = width + 2 * lanes
-        key = self.keys(self._position(self.node.operands[1], self.key, self.feature))
-        value = self.values(self._position(self.node.operands[2], self.key, self.output))
+        key, value = self._key_element, self._value_element
         query = self.queries.offset([*(var.index for var in (*self.heads, self.query)), ZERO])
 
         with Kernel(module, "attention") as kernel:
             size = kernel.index
-            query_rows, weight_rows, packed_keys, packed_values, scores, states = kernel.scratch(
+            query_rows, weight_rows, packed_keys, packed_values, scores, states, rounded = kernel.scratch(
                 (I64, rows),
                 (I64, rows),
-                (dtype, most_keys // scoring.width * key_panel),
-                (dtype, value_panels * value_panel),
+                (scoring.stored, most_keys // scoring.width * key_panel),
+                (mixing.stored, value_panels * value_panel + lanes * mixing.width),
                 (dtype, rows * score_stride),
                 (dtype, most_rows * stride),
+                (BF16, rows * (score_stride + depth) * self.in_pairs),
             )
             for j in loop(0, rows * score_stride, lanes):  # a short tile weighs rows that it never scores
                 (scores + j).store(literal(0, dtype, lanes))
 
+            weights = rounded if self.in_pairs else scores
+
             def row(unit: Point, span: Span, i: Number) -> _Row:
                 sums = states + span.number * (rows * stride) + i * stride
                 point = unit.at(self.query, smaller(span.first + i, span.end - 1))
-                return _Row(point, scores + i * score_stride, sums, width, sums + width, sums + (width + lanes))
+                own = scores + i * score_stride, weights + i * score_stride
+                return _Row(point, *own, sums, width, sums + width, sums + (width + lanes))
 
             for i in range(rows):
-                weight_rows[i] = (scores + i * score_stride).address
+                weight_rows[i] = (weights + i * score_stride).address
             for unit in kernel.units(*self.heads, block):
                 own = Block(kernel, unit, block, queries, rows)
                 end_key = smaller(size(keys), own.end) if self.causal else size(keys)
@@ -151,15 +170,23 @@ class Attention(Template):
                             (self.output, j * mixing.width),
                             panel,
                         )
+                    following = self._following(unit, start + _KEYS_PER_BLOCK, end_key)
                     for span in own.tiles():
+                        self._prefetch(kernel, unit, span, following, epilogues[0])
                         seen = larger(smaller(count, span.end - start), 0) if self.causal else count
                         tile = [row(unit, span, i) for i in range(span.heights[0])]
                         for i, each in enumerate(tile):
                             address = kernel.reading(self.queries.buffer) + size(query, each.point)
+                            if self.in_pairs:
+                                address = _round(
+                                    address, depth.estimate, rounded + (rows * score_stride + i * depth.estimate)
+                                )
                             query_rows[i] = address.address
-                        for j in loop(0, seen, scoring.width):
+                        for j, vectors in _panels(seen, scoring):
                             panel = packed_keys + j // scoring.width * key_panel
-                            scoring.multiply(span, query_rows, panel, size(depth), scores + j, stride=score_stride)
+                            scoring.multiply(
+                                span, query_rows, panel, size(depth), scores + j, stride=score_stride, vectors=vectors
+                            )
                         self._weigh(kernel, tile, start, seen)
                         for j in loop(value_panels):
                             panel, sums = packed_values + j * value_panel, tile[0].sums + j * mixing.width
@@ -169,7 +196,29 @@ class Attention(Template):
                         self._finish(kernel, row(unit, span, number), *epilogues)
         flops = product([2, heads, queries, keys, depth + outputs]) // (2 if self.causal else 1)
         units = max((heads * block.extent).estimate, 1)
-        return [kernel.launch(Description("attention", flops), flops.estimate / 32 / units)]
+        return [kernel.launch(Description("bf16 " * self.in_pairs + "attention", flops), flops.estimate / 32 / units)]
+
+    def _following(self, unit: Point, key: Val, end_key: Val) -> Point:
+        """Where the next block of keys is likely to start: further on in this head, or in the next."""
+        is_last = key >= end_key
+        for head in self.heads[-1:]:
+            unit = unit.at(head, unit.values[head] + is_last.to(I64))
+        return unit.at(self.key, select(is_last, 0, key)).at(self.feature, 0).at(self.output, 0)
+
+    def _prefetch(self, kernel: Kernel, unit: Point, span: Span, following: Point, output: Epilogue | None) -> None:
+        """A tile asks for its share of the following keys and values, the next tile's queries, and its own results."""
+        depth, outputs = self.feature.extent.estimate, self.output.extent.estimate
+        for j in loop(*share(span.number, span.among, smaller(kernel.index(self.key.extent), _KEYS_PER_BLOCK))):
+            row = following.at(self.key, following.values[self.key] + j)
+            prefetch(kernel, self._key_element, row, self.feature, depth)
+            prefetch(kernel, self._value_element, row, self.output, outputs)
+        position = [var.index for var in (*self.heads, self.query)]
+        for i in loop(span.first, span.end):
+            ahead = unit.at(self.query, i + span.height).at(self.feature, 0)
+            prefetch(kernel, load(self.queries, [*position, self.feature.index]), ahead, self.feature, depth)
+            if output:
+                here = unit.at(self.query, i).at(self.output, 0)
+                output.at([*position, self.output.index]).prefetch(kernel, here, self.output, outputs)
 
     def _score(self, kernel: Kernel, product: Val, point: Point) -> Val:
         """Scales and masks a vector of products of a query and keys."""
@@ -204,7 +253,8 @@ class Attention(Template):
         shifts = [_shift(peak.get()) for peak in peaks]
         for j in loop(0, count, lanes):
             for row, shift, total in zip(rows, shifts, totals, strict=True):
-                (row.scores + j).store(weight := exp_of_nonpositive((row.scores + j).load(lanes) - shift))
+                weight = exp_of_nonpositive((row.scores + j).load(lanes) - shift)
+                (row.weights + j).store(as_factor(weight) if self.in_pairs else weight)
                 total.set(total.get() + weight)
         for row, peak, total in zip(rows, peaks, totals, strict=True):
             row.largest.store(peak.get())
@@ -221,6 +271,21 @@ class Attention(Template):
                 output(kernel, point, (row.sums + point.values[self.output]).load(lanes) * (1 / total))
         if log_total:
             log_total.at(position)(kernel, row.point, _shift(row.largest[0]) + log(total))
+
+
+def _panels(count: Val, tile: Tile) -> Iterator[tuple[Val, int]]:
+    """The first column of each panel, and how many of its vectors are needed."""
+    rest = 0 if count.known is None else count.known % tile.width
+    yield from ((j, tile.vectors) for j in loop(0, count.known - rest if rest else count, tile.width))
+    if rest:
+        yield literal(count.known - rest), -(-rest // tile.lanes)
+
+
+def _round(source: Pointer, count: int, target: Pointer) -> Pointer:
+    lanes = current().processor.lanes()
+    for j, mask in strips(0, count, lanes):
+        (target + j).store(as_factor((source + j).load(lanes, mask)), mask)
+    return target
 
 
 def _shift(largest: Val) -> Val:

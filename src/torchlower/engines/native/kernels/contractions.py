@@ -47,6 +47,11 @@ class Contraction:
     def result_position(self) -> Position:
         raise NotImplementedError
 
+    @property
+    def has_dense_rows(self) -> bool:
+        """Whether each row of the left operand starts where the one before it ends."""
+        return self.tap.extent == 1 and self.left.offset(self.left_row()[0]).stride(self.m) == self.k.extent
+
     def row(self, kernel: Kernel, point: Point, first: Pointer, zeros: Pointer) -> Pointer:
         """The row for a batch, an `m` and a tap. `first` is the left operand's buffer, or some way into it."""
         position, is_inside = self.left_row()

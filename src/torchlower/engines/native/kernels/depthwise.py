@@ -85,6 +85,8 @@ class Depthwise(Template):
         for pixel, tap in itertools.product(range(len(sums)), range(self.columns)):
             readers.setdefault(pixel * stride + tap * dilation - low, []).append((pixel, tap))
         offset = self.x.offset([self.lead[0], *self.above, first * stride, self.channel.index])
+        down = [ZERO + step for step in self.node["strides"][:-1]]
+        next_line = self.x.offset([ZERO, *down, ZERO, ZERO]) - self.x.offset([ZERO] * (len(down) + 3))
 
         def input_pixel(shift: int) -> Pointer:
             column = first * stride + shift
@@ -103,5 +105,7 @@ class Depthwise(Template):
             weights = [weight(tap).load(point.lanes, point.mask) for tap in range(self.columns)]
             for shift, uses in sorted(readers.items()):
                 x = input_pixel(shift).load(point.lanes, point.mask)
+                if shift + low < len(sums) * stride:
+                    (input_pixel(shift) + kernel.index(next_line)).prefetch()
                 for pixel, tap in uses:
                     sums[pixel].set(fma(x, weights[tap], sums[pixel].get()))

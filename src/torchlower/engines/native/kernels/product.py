@@ -5,6 +5,7 @@ through the nearest cache to the epilogue.
 """
 
 from collections.abc import Iterable
+from typing import Literal
 
 from torchlower.engines.native.algebra.buffers import Buffer, constant_buffer
 from torchlower.engines.native.algebra.formulas import converted
@@ -15,7 +16,7 @@ from torchlower.engines.native.codegen.pointers import Pointer
 from torchlower.engines.native.kernels.blocks import Block, share
 from torchlower.engines.native.kernels.contractions import contraction
 from torchlower.engines.native.kernels.template import Epilogue, Operands, Template
-from torchlower.engines.native.kernels.tiles import Tile, finish, pack, pack_constant
+from torchlower.engines.native.kernels.tiles import Tile, finish, pack, pack_constant, pack_pairs
 from torchlower.engines.native.processor import Processor
 from torchlower.engines.native.steps import Description, Launch
 from torchlower.ir import DType, Node
@@ -24,43 +25,51 @@ _DEEPEST = 1024  # rows of a panel that are summed in one pass; more would leave
 _SHORTEST_BLOCK, _TALLEST_BLOCK = 8, 64  # tiles
 _UNITS_PER_CORE = 8
 _UNROLLED_TAPS = 27
+_ROWS_PER_COLUMN = 4
 
 
 class Product(Template):
-    def __init__(self, node: Node, operands: Operands) -> None:
+    """With `in_pairs` the factors are rounded to bf16. The depth must then be even."""
+
+    def __init__(self, node: Node, operands: Operands, in_pairs: bool = False) -> None:
         super().__init__(node, operands)
         summed = node.result.dtype.compute
         self.dtype = I32 if summed.bits < 32 else summed
-        self.operands, self.form = operands, contraction(node, operands, self.dtype)
+        self.in_pairs, self.factor = in_pairs, DType.BF16 if in_pairs else self.dtype
+        self.operands, self.form = operands, contraction(node, operands, self.factor)
 
     def write(self, module: Module, *epilogues: Epilogue | None) -> list[Launch]:
         assert epilogues[0] is not None
         form, epilogue, weights = self.form, epilogues[0].at(self.form.result_position()), self.form.weights
         rows, taps, depth, columns = (var.extent for var in (form.m, form.tap, form.k, form.n))
         tile = Tile.for_columns(module.processor, columns, self.dtype, None if weights is None else DType.of(weights))
+        tile, together = (tile.paired(), 2) if self.in_pairs else (tile, 1)
         panel, dtype = Var(ceil_div(columns, tile.width)), self.node.result.dtype
         block = Var(self._blocks(module.processor, tile, form.batch.extent * panel.extent))
-        streams = weights is not None and not self._stays_in_cache(module.processor)
-        tap_passes = maximum(ceil_div(taps, maximum(_DEEPEST // maximum(depth, 1), 1)), 1)
-        depth_passes = maximum(ceil_div(depth, _DEEPEST), 1)
+        prefetches, deepest = self._prefetches(module.processor), _DEEPEST * together
+        tap_passes = maximum(ceil_div(taps, maximum(deepest // maximum(depth, 1), 1)), 1)
+        depth_passes = maximum(ceil_div(depth, deepest), 1)
+        panel_rows = min(form.depth.high, deepest) + together * tile.lanes if weights is None else 0
         passes, tile_sums = tap_passes * depth_passes, tile.rows * tile.width
 
         with Kernel(module, form.kind) as kernel:
             size = kernel.index
             table, sums, packed = kernel.scratch(
-                (I64, min(taps.high, _DEEPEST) * tile.rows),
+                (I64, min(taps.high, deepest) * tile.rows),
                 (self.dtype, tile_sums * (1 if passes == 1 else _TALLEST_BLOCK)),
-                (self.dtype, (min(form.depth.high, _DEEPEST) + tile.lanes) * tile.width * (weights is None)),
+                (self.factor, panel_rows * tile.width),
             )
             for unit in kernel.units(form.batch, block, panel):
                 own_rows, left = Block(kernel, unit, block, rows, tile.rows), unit.values[panel] * tile.width
                 for sweep in loop(size(passes)):
                     first_tap, end_tap = share(sweep // size(depth_passes), size(tap_passes), size(taps))
-                    first_k, end_k = share(sweep % size(depth_passes), size(depth_passes), size(depth))
+                    steps = share(sweep % size(depth_passes), size(depth_passes), size(depth // together))
+                    first_k, end_k = (step * together for step in steps)
                     top, length = first_tap * size(depth) + first_k, (end_tap - first_tap) * (end_k - first_k)
                     if weights is None:
                         right, deep = packed, Var(form.depth)
-                        element = converted(form.right_element(deep.index), self.dtype)
+                        element = form.right_element(deep.index)
+                        element = element if element.dtype is self.factor else converted(element, self.dtype)
                         pack(kernel, tile, element, unit, (deep, top, length), (form.n, left), packed)
                     else:
                         start = size((form.batch.index * panel.extent + panel.index) * form.depth, unit) + top
@@ -69,38 +78,44 @@ class Product(Template):
                         own = sums if passes == 1 else sums + span.number * tile_sums
                         for row in loop(span.height):
                             point = unit.at(form.m, span.first + row).at(form.n, left)
-                            epilogue.prefetch(kernel, point, form.n, tile.width)
+                            epilogue.prefetch(kernel, point.at(form.m, span.end + row), form.n, tile.width)
                             self._find_rows(kernel, point, table + row, tile, (first_tap, end_tap), first_k)
                         some_taps, some_k = end_tap - first_tap, end_k - first_k
-                        tile.multiply(span, table, right, some_k, own, taps=some_taps, adds=sweep, prefetches=streams)
+                        tile.multiply(
+                            span, table, right, some_k, own, taps=some_taps, adds=sweep, prefetches=prefetches
+                        )
                         for _ in only_if(literal(True) if passes == 1 else sweep.eq(size(passes - 1))):
                             where = (form.m, span.first, span.end), (form.n, left)
                             finish(kernel, epilogue, unit, *where, own, tile.width, dtype)
         work = product([form.batch.extent, maximum(rows, tile.rows), form.depth + 8, panel.extent, tile.vectors])
         units = form.batch.extent * block.extent * panel.extent
-        return [kernel.launch(Description(form.kind, form.flops), work.estimate / 2 / max(units.estimate, 1))]
+        description = Description("bf16 " * self.in_pairs + form.kind, form.flops)
+        return [kernel.launch(description, work.estimate / 2 / max(units.estimate, 1))]
 
     @property
     def _weight_bytes(self) -> int:
         return 0 if self.form.weights is None else self.form.weights.nbytes
 
-    def _stays_in_cache(self, processor: Processor) -> bool:
-        """Whether each core still has its share of the weights from the last trip of a loop."""
-        return self.operands.repeats and self._weight_bytes <= processor.cache_bytes * processor.cores // 2
+    def _prefetches(self, processor: Processor) -> Literal["panel", "rows"] | None:
+        """The operand that has further to come."""
+        form = self.form
+        if form.m.extent.estimate > _ROWS_PER_COLUMN * form.n.extent.estimate and form.has_dense_rows:
+            return "rows" if self._weight_bytes <= processor.cache_bytes // 4 else "panel"
+        is_kept = self.operands.repeats and self._weight_bytes <= processor.cache_bytes * processor.cores // 2
+        return None if form.weights is None or is_kept else "panel"
 
     def _panels(self, tile: Tile) -> Buffer:
         form, weights = self.form, self.form.weights
         assert weights is not None
         count = (form.batch.extent * ceil_div(form.n.extent, tile.width) * form.depth).estimate * tile.width
-        buffer = constant_buffer(
-            tile.stored, count, lambda x: pack_constant(form.right_matrices(weights), tile.width, x)
-        )
-        return self.operands.packed(weights, (form.kind, form.form, tile.width), buffer)
+        fill = pack_pairs if tile.in_pairs else pack_constant
+        buffer = constant_buffer(tile.stored, count, lambda x: fill(form.right_matrices(weights), tile.width, x))
+        return self.operands.packed(weights, (form.kind, form.form, tile.width, tile.in_pairs), buffer)
 
     def _blocks(self, processor: Processor, tile: Tile, panels: Index) -> Index:
         """Into how many blocks the rows are cut. A block's rows stay in the cache while the panels pass."""
         packs = self.form.weights is None
-        tile_bytes = tile.rows * self.dtype.numpy.itemsize * max(self.form.k.extent.estimate, 1)
+        tile_bytes = tile.rows * self.factor.numpy.itemsize * max(self.form.k.extent.estimate, 1)
         tiles = ceil_div(self.form.m.extent, tile.rows)
         tallest = min(max(processor.cache_bytes // 3 // tile_bytes, 2 * _SHORTEST_BLOCK), _TALLEST_BLOCK)
         if packs or self._weight_bytes <= processor.cache_bytes // 4:
@@ -116,7 +131,7 @@ class Product(Template):
         """One for each tap."""
         form, (first, end) = self.form, taps
         source = kernel.reading(form.left.buffer) + first_k
-        zeros = kernel.reading(self.operands.zeros(self.dtype, min(form.k.extent.high, _DEEPEST)))
+        zeros = kernel.reading(self.operands.zeros(self.factor, min(form.k.extent.high, 2 * _DEEPEST)))
         is_unrolled = end.known is not None and end.known <= _UNROLLED_TAPS
         numbers: Iterable[Number] = range(end.known) if is_unrolled else loop(first, end)
         for tap in numbers:

@@ -24,6 +24,9 @@ class Operands(Protocol):
     def constant(self, value: Value) -> np.ndarray | None:
         """The value, if it is known now."""
 
+    def is_narrowed(self, value: Value) -> bool:
+        """Whether all that uses the value first rounds it to bf16."""
+
     def packed(self, array: np.ndarray, form: Hashable, buffer: Buffer) -> Buffer:
         """`buffer`, or an equal one if this array was wanted in this form before."""
 
@@ -37,6 +40,16 @@ class Operands(Protocol):
         """Formulas for the value's elements, for use in `write`. If each is read `once`, it need not be stored."""
 
 
+def prefetch(kernel: Kernel, expr: Expr, point: Point, column: Var, count: int) -> None:
+    """Asks for the memory of `count` elements along `column`, but not for what is broadcast and so cached."""
+    for access in expr.walk():
+        is_direct = access.op in ("load", "store") and len(access.inputs) == len(access.operands)
+        if is_direct and access.at.stride(column) == 1 and access.at.variables >= expr.variables:
+            start = kernel.address(access, point)
+            for offset in range(0, count, CACHE_LINE // access.dtype.numpy.itemsize):
+                (start + offset).prefetch()
+
+
 @dataclass(frozen=True)
 class Epilogue:
     """What becomes of each element of a template's result: a store of some formula of it."""
@@ -48,14 +61,9 @@ class Epilogue:
         """The same, in the template's own variables."""
         return replace(self, store=substitute(self.store, dict(zip(self.axes, position, strict=True))))
 
-    def prefetch(self, kernel: Kernel, point: Point, column: Var, count: int, nearest: bool = True) -> None:
+    def prefetch(self, kernel: Kernel, point: Point, column: Var, count: int) -> None:
         """Asks for what `count` columns from a point will read and write, so that it arrives while they are summed."""
-        for access in self.store.walk():
-            is_direct = access.op in ("load", "store") and len(access.inputs) == len(access.operands)
-            if is_direct and access.at.stride(column) == 1 and access.at.variables >= self.store.at.variables:
-                start = kernel.address(access, point)
-                for offset in range(0, count, CACHE_LINE // access.dtype.numpy.itemsize):
-                    (start + offset).prefetch(nearest=nearest, writes=nearest and access.op == "store")
+        prefetch(kernel, self.store, point, column, count)
 
     def __call__(self, kernel: Kernel, point: Point, value: Val) -> None:
         kernel.store(self.store, replace(point, hosted=value))

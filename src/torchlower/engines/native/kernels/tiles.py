@@ -1,11 +1,13 @@
 """The register tile that serves every product, and the panels that it reads its right operand from.
 
 The left operand is read where it lies, through a pointer for each row. A panel holds a few vectors' worth of columns
-of the right operand, row after row.
+of the right operand, row after row. The dot product of bf16 takes neighbours along the depth in pairs, so its panels
+interleave their rows two by two.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
@@ -13,22 +15,28 @@ from torchlower.engines.native.algebra.expressions import Expr
 from torchlower.engines.native.algebra.index import Index, Var, ceil_div
 from torchlower.engines.native.codegen.kernel import CACHE_LINE, Kernel, Point
 from torchlower.engines.native.codegen.language import (
+    I32,
     Function,
     Module,
     Number,
     Val,
     Variable,
+    alike,
+    as_val,
     branches,
     call,
     current,
+    declared,
     fma,
     larger,
     literal,
     loop,
     only_if,
+    select,
     smaller,
     strips,
 )
+from torchlower.engines.native.codegen.narrow_floats import as_factor
 from torchlower.engines.native.codegen.operations import convert
 from torchlower.engines.native.codegen.pointers import Pointer
 from torchlower.engines.native.kernels.blocks import Span
@@ -38,6 +46,7 @@ from torchlower.engines.native.kernels.transposing import transpose
 from torchlower.engines.native.processor import Processor
 from torchlower.ir import DType
 
+BF16 = DType.BF16
 _UNROLLING = 4
 _MOST_ROWS = 8  # each takes a general register
 _SLOWDOWN = {1: 1.6, 2: 1.12, 3: 1.02, 4: 1}  # by a tile's vectors: a narrow one loads more for each product
@@ -45,11 +54,12 @@ _SLOWDOWN = {1: 1.6, 2: 1.12, 3: 1.02, 4: 1}  # by a tile's vectors: a narrow on
 
 @dataclass(frozen=True)
 class Tile:
-    dtype: DType  # of the left operand, the products and the sums
+    dtype: DType  # of the sums, and of the left operand unless it is in pairs
     stored: DType  # of the panels
     lanes: int
     vectors: int
     rows: int
+    in_pairs: bool = False  # whether both operands are bf16; each depth is then even
 
     @staticmethod
     def for_columns(processor: Processor, columns: Index, dtype: DType, stored: DType | None = None) -> "Tile":
@@ -58,14 +68,17 @@ class Tile:
         vectors = widest if columns.known is None else vectors
         return Tile(dtype, stored or dtype, lanes, vectors, min(processor.registers * 3 // 4 // vectors, _MOST_ROWS))
 
+    def paired(self) -> "Tile":
+        return replace(self, stored=BF16, in_pairs=True)
+
     @property
     def width(self) -> int:
         return self.lanes * self.vectors
 
     @property
     def row_bytes(self) -> int:
-        """Of a panel."""
-        return self.width * self.stored.numpy.itemsize
+        """Of a panel, for one step of the sum."""
+        return self.width * (4 if self.in_pairs else self.stored.numpy.itemsize)
 
     def multiply(
         self,
@@ -78,38 +91,54 @@ class Tile:
         stride: int = 0,
         taps: Number = 1,
         adds: Number = 0,
-        prefetches: bool = False,
+        prefetches: Literal["panel", "rows"] | None = None,
+        vectors: int = 0,
     ) -> None:
         """Writes the span's rows of sums, `stride` apart, or adds to them if `adds` is not zero.
 
-        `rows` holds `self.rows` addresses for each of the taps, which follow one another in the panel. If it
-        `prefetches`, each of a block's tiles fetches its share of as much again as it reads, from where that ends.
+        `rows` holds `self.rows` addresses for each of the taps, which follow one another in the panel. To prefetch the
+        next `panel`, each of a block's tiles fetches its share. The next `rows` are those after its last, if they
+        leave no gaps. `vectors` is for a last panel that needs fewer than it has.
         """
-        lines = -(-self.row_bytes * _UNROLLING // (CACHE_LINE * max(span.usually_among, 1))) * prefetches
-        step = (span.among + (self.row_bytes - 1)) // larger(span.among, 1)
-        ahead = Pointer(panel.register, DType.U8) + (span.number * step + self.row_bytes) * depth * taps
-        arguments = rows.address, panel.address, depth, sums.address, stride or self.width, taps, adds
+        steps, lines = (as_val(depth) + 1) >> 1 if self.in_pairs else as_val(depth), 0
+        ahead, step = panel.address, literal(0)
+        if prefetches == "panel":
+            lines = -(-self.row_bytes * _UNROLLING // (CACHE_LINE * max(span.usually_among, 1)))
+            step = (span.among + (self.row_bytes - 1)) // larger(span.among, 1)
+            ahead += (span.number * step + self.row_bytes) * steps * taps
+        elif prefetches == "rows":
+            step = literal(self.rows * self.dtype.numpy.itemsize)
+            lines, ahead = -(-step.known * _UNROLLING // CACHE_LINE), rows[0] + step * steps * 2
+        arguments = rows.address, panel.address, steps, sums.address, stride or self.width, taps, adds, ahead, step
         for height in span.heights:
             for _ in only_if(literal(True) if len(span.heights) == 1 else span.height.eq(height)):
-                call(current().module.helper(_write_tile, self, height, lines), *arguments, ahead.address, step)
+                call(current().module.helper(_write_tile, self, height, vectors or self.vectors, lines), *arguments)
 
 
-def _write_tile(module: Module, tile: Tile, height: int, prefetched_lines: int) -> Function:
-    with Function(module, f"tile{height}x{tile.width}", 9) as function:
+def _dot_pairs(a: Val, b: Val, total: Val) -> Val:
+    function, type = current(), f"<{2 * total.lanes} x bfloat>"
+    pairs = [f"{type} {function.pure(f'bitcast {x} to {type}', BF16, 1, x).text}" for x in alike(a, b)]
+    instruction = declared("llvm.x86.avx512bf16.dpbf16ps.512", total.type, [total, *pairs])
+    return function.effect(instruction, total.dtype, total.lanes)
+
+
+def _write_tile(module: Module, tile: Tile, height: int, vectors: int, prefetched_lines: int) -> Function:
+    factor, stored, add_product = (I32, I32, _dot_pairs) if tile.in_pairs else (tile.dtype, tile.stored, fma)
+    with Function(module, f"tile{height}x{vectors * tile.lanes}", 9) as function:
         table, first, depth, target, stride, taps, adds, ahead, step = function.parameters
-        sums = [[Variable(literal(0, tile.dtype, tile.lanes)) for _ in range(tile.vectors)] for _ in range(height)]
+        sums = [[Variable(literal(0, tile.dtype, tile.lanes)) for _ in range(vectors)] for _ in range(height)]
 
         def add_products(rows: Sequence[Pointer], panel: Pointer, k: Val, more: int = 0) -> None:
             columns = panel + k * tile.width + more * tile.width
-            right = [convert((columns + j * tile.lanes).load(tile.lanes), tile.dtype) for j in range(tile.vectors)]
+            right = [convert((columns + j * tile.lanes).load(tile.lanes), factor) for j in range(vectors)]
             for row, totals in zip(rows, sums, strict=True):
                 left = (row + k)[more]
                 for vector, total in zip(right, totals, strict=True):
-                    total.set(fma(left, vector, total.get()))
+                    total.set(add_product(left, vector, total.get()))
 
         for tap in loop(taps):
-            rows = [Pointer.at(Pointer.at(table)[tap * tile.rows + i], tile.dtype) for i in range(height)]
-            panel = Pointer.at(first, tile.stored) + tap * depth * tile.width
+            rows = [Pointer.at(Pointer.at(table)[tap * tile.rows + i], factor) for i in range(height)]
+            panel = Pointer.at(first, stored) + tap * depth * tile.width
             for k in loop(0, depth & -_UNROLLING, _UNROLLING):
                 for line in range(prefetched_lines):
                     (Pointer.at(ahead, DType.U8) + tap * depth * step + k * step + line * CACHE_LINE).prefetch()
@@ -125,6 +154,14 @@ def _write_tile(module: Module, tile: Tile, height: int, prefetched_lines: int) 
                     place.store(total.get() + place.load(tile.lanes) if accumulates else total.get())
                 row += stride
     return function
+
+
+def pack_pairs(matrices: np.ndarray, width: int, panels: np.ndarray) -> None:
+    """From `[batch, depth, columns]` into zeros, as `[batch, panel, pair, width, 2]`."""
+    panels = panels.reshape(len(matrices), -(-matrices.shape[-1] // width), -1, width, 2)
+    for number, side in np.ndindex(panels.shape[1], 2):
+        part = matrices[:, side::2, number * width : (number + 1) * width]
+        panels[:, number, : part.shape[1], : part.shape[2], side] = part
 
 
 def pack_constant(matrices: np.ndarray, width: int, panels: np.ndarray) -> None:
@@ -149,24 +186,40 @@ def pack(
     The panel must have room for a whole number of vectors of rows. Columns past the last are of no use.
     """
     (k, top, depth), (n, left), lanes = rows, columns, tile.lanes
-    count = kernel.index(n.extent) - left
+    count, together = kernel.index(n.extent) - left, 1 + tile.in_pairs
+    words = Pointer(panel.register, I32 if tile.in_pairs else tile.stored)
+
+    def elements(source: Point) -> Val:
+        value = kernel.evaluate(element, source).splat(source.lanes)
+        return as_factor(value) if tile.in_pairs else value
+
+    def across(row: Val, j: Number, mask: Val | None) -> Val:
+        def at(number: Val) -> Val:
+            return elements(point.at(k, top + number).vector(n, left + j, lanes, mask))
+
+        if not tile.in_pairs:
+            return at(row)
+        low, high = (at(number).view(DType.U16).to(I32) for number in (row * 2, smaller(row * 2 + 1, depth - 1)))
+        return low | select(row * 2 + 1 < depth, high << 16, 0)
+
     if cycles(element, [k, n], n, lanes) <= cycles(element, [n, k], k, lanes):
         for is_full in fullness(n.extent, count, tile.width):
-            for row in loop(depth):
-                target = panel + row * tile.width
+            for row in loop((depth + (together - 1)) // together):
+                target = words + row * tile.width
                 for column in range(0, 0 if is_full else tile.width, lanes):
-                    (target + column).store(literal(0, tile.stored, lanes))
+                    (target + column).store(literal(0, words.dtype, lanes))
                 for j, mask in vectors_of_panel(n.extent, count, tile.width, lanes, is_full):
-                    source = point.at(k, top + row).vector(n, left + j, lanes, mask)
-                    (target + j).store(kernel.evaluate(element, source).splat(lanes))
+                    (target + j).store(across(row, j, mask))
         return
-    square = Pointer.on_stack(tile.stored, lanes * lanes)
+    square = Pointer.on_stack(words.dtype, lanes * lanes)
     for j in loop(0, tile.width, lanes):
-        for row, mask in strips(0, depth, lanes):
+        for row, mask in strips(0, depth, lanes * together):
             for i in loop(lanes):
-                source = point.at(n, left + smaller(j + i, count - 1)).vector(k, top + row, lanes, mask)
-                (square + i * lanes).store(kernel.evaluate(element, source).splat(lanes))
-            transpose(square, lanes, panel + row * tile.width + j, tile.width)
+                source = point.at(n, left + smaller(j + i, count - 1)).vector(k, top + row, lanes * together, mask)
+                value = elements(source)
+                value = select(mask, value, 0) if tile.in_pairs and mask is not None else value
+                Pointer((square + i * lanes).register, tile.stored).store(value)
+            transpose(square, lanes, words + row // together * tile.width + j, tile.width)
 
 
 def fullness(columns: Index, remaining: Val, width: int) -> Iterable[bool]:
@@ -196,9 +249,12 @@ def finish(
     dtype: DType,
 ) -> None:
     """Hands a tile's sums to the epilogue: some `rows` (the variable, its start and its end) of a panel's `columns`."""
-    (m, first, end), (n, left), lanes = rows, columns, kernel.processor.lanes(sums.dtype)
+    (m, first, end), (n, left) = rows, columns
     remaining = kernel.index(n.extent) - left
     for is_full in fullness(n.extent, remaining, width):
+        lanes = kernel.processor.lanes(sums.dtype)
+        if is_full and width.bit_count() == 1:  # the registers' long chains of operations are then interleaved
+            lanes = width
         for row in loop(end - first):
             for j, mask in vectors_of_panel(n.extent, remaining, width, lanes, is_full):
                 total = convert((sums + row * width + j).load(lanes), dtype)

@@ -42,7 +42,7 @@ _TRANSFORM_DEPTH = 24  # transforming a vector of the input or the result costs 
 _FUSED_TILES, _STAGED_TILES = 4, 8  # register tiles in a unit
 
 
-def best_side(node: Node, is_constant: bool) -> int | None:
+def best_side(node: Node, is_constant: bool, speed_of_direct: float = 1) -> int | None:
     """The side of the patches at which the convolution is fastest, or `None` if the direct sum is."""
     x, weights = node.operands
     is_plain = node["groups"] == 1 and {*node["strides"], *node["dilations"]} == {1} and weights.type.is_static
@@ -53,7 +53,7 @@ def best_side(node: Node, is_constant: bool) -> int | None:
 
     def cost(side: int | None) -> float:
         if side is None:
-            return 9 * max(images * height * width, _STREAMING)
+            return 9 * max(images * height * width, _STREAMING) / speed_of_direct
         patches = images * -(-height // side) * -(-width // side)
         transforms = patches * _TRANSFORM_DEPTH * (1 / inputs + 1 / outputs) + (2 if is_constant else _FILTER_TRANSFORM)
         return (side + 2) ** 2 * (max(patches, _STREAMING) + transforms)
@@ -127,7 +127,7 @@ class Winograd(Template):
                                 table[row] = (inputs + point * stride + top * self.inputs + row * self.inputs).address
                             self._prefetch(kernel, columns, span, point, tile, epilogue, own if is_fused else None)
                             target = sums + point * sum_stride + top * tile.width
-                            tile.multiply(span, table, right, self.inputs, target, prefetches=True)
+                            tile.multiply(span, table, right, self.inputs, target, prefetches="panel")
                     for i in loop(own.end - own.first):
                         patch = columns.at(self.patch, own.first + i)
                         self._transform_result(kernel, patch, sums + i * tile.width, sum_stride, tile, epilogue)
@@ -187,7 +187,7 @@ class Winograd(Template):
         with when(point < side**2):
             for patch in loop(span.first, span.end):
                 at = columns.at(self.patch, patch).at(self.down, point // side).at(self.right, point % side)
-                epilogue.prefetch(kernel, at, self.channel, tile.width, nearest=False)
+                epilogue.prefetch(kernel, at, self.channel, tile.width)
         if block:
             offset = self.x.offset([self.image, self.pixel[0] + 1, self.pixel[1] + 1, ZERO])
             with when((later >= 0) & columns.values[self.channel].eq(0)):

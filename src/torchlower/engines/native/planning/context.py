@@ -1,21 +1,22 @@
 """What all blocks of one program share: the module, the constants, and the choice of templates."""
 
-import math
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 
 import numpy as np
 
 from torchlower.engines.native.algebra.buffers import Buffer, Place, Role, constant_buffer, dense
+from torchlower.engines.native.algebra.formulas import sizes_of
+from torchlower.engines.native.algebra.index import product
 from torchlower.engines.native.codegen.language import Module
-from torchlower.engines.native.kernels.attention import Attention
-from torchlower.engines.native.kernels.bf16_product import Bf16Product
+from torchlower.engines.native.kernels.attention import Attention, is_attention
 from torchlower.engines.native.kernels.depthwise import Depthwise, is_depthwise
+from torchlower.engines.native.kernels.matrix_unit import MatrixUnitProduct
 from torchlower.engines.native.kernels.ordering import Scan, Sort
 from torchlower.engines.native.kernels.product import Product
 from torchlower.engines.native.kernels.template import Operands, Template
 from torchlower.engines.native.kernels.winograd import Winograd, best_side
-from torchlower.ir import DType, Node, TensorType, Trait
+from torchlower.ir import DType, Node, TensorType, Trait, Value
 
 TEMPLATES: dict[str, type[Template]] = {
     "dot_general": Product,
@@ -45,22 +46,36 @@ class Context:
         if node.op == "conv" and is_depthwise(node):
             return Depthwise(node, operands)
         if node.has(Trait.CONTRACTION):
-            is_free, is_constant = (
-                node not in self._liberties.exact_convolutions,
-                operands.constant(node.operands[1]) is not None,
-            )
-            if is_constant and self._multiplies_in_bf16(node, is_free):
-                return Bf16Product(node, operands)
-            if node.op == "conv" and is_free and self._liberties.winograd and (side := best_side(node, is_constant)):
-                return Winograd(node, operands, side)
+            return self._contraction(node, operands)
+        if is_attention(node):
+            may_round_weights = self._liberties.bf16 or operands.is_narrowed(node.results[0])
+            return Attention(node, operands, may_round_weights and self._may_round(*node.operands[:3]))
         return TEMPLATES[node.op](node, operands)
 
-    def _multiplies_in_bf16(self, node: Node, may_round: bool) -> bool:
+    def _contraction(self, node: Node, operands: Operands) -> Template:
         x, weights = node.operands
-        is_bf16 = x.dtype is DType.BF16 or (x.dtype is DType.F32 and may_round and self._liberties.bf16)
+        is_free, is_constant = node not in self._liberties.exact_convolutions, operands.constant(weights) is not None
         summed = range(weights.rank - 1) if node.op == "conv" else node["contract"][1]
-        is_deep = math.prod(weights.shape[axis] for axis in summed) >= _SHALLOWEST_BF16
-        return is_bf16 and is_deep and node.result.dtype.compute is DType.F32 and self.module.processor.multiplies_bf16
+        lengths = [sizes_of(weights)[axis] for axis in summed]
+        in_bf16 = self._may_round(x, weights) and (is_free or x.dtype is DType.BF16)
+        in_bf16 &= product(lengths).estimate >= _SHALLOWEST_BF16 and node.result.dtype.compute is DType.F32
+        if in_bf16 and is_constant and self.module.processor.has_matrix_unit:
+            return MatrixUnitProduct(node, operands)
+        in_pairs = in_bf16 and (lengths[-1] if node.op == "conv" else product(lengths)) % 2 == 0
+        may_transform = node.op == "conv" and is_free and self._liberties.winograd
+        if may_transform and (side := best_side(node, is_constant, speed_of_direct=1 + in_pairs)):
+            return Winograd(node, operands, side)
+        return Product(node, operands, in_pairs)
+
+    def _may_round(self, *factors: Value) -> bool:
+        """Whether the processor multiplies bf16, and the factors are that already or are allowed to become it."""
+
+        def is_bf16(x: Value) -> bool:
+            source = x.node.operands[0] if x.node and (x.node.op == "convert" or x.node.has(Trait.VIEW)) else None
+            return x.dtype is DType.BF16 or (x.dtype is DType.F32 and source is not None and is_bf16(source))
+
+        is_allowed = self._liberties.bf16 and all(x.dtype is DType.F32 for x in factors)
+        return self.module.processor.multiplies_bf16 and (is_allowed or all(map(is_bf16, factors)))
 
     def packed(self, array: np.ndarray, form: Hashable, buffer: Buffer) -> Buffer:
         return self._constants.setdefault((array.ctypes.data, array.shape, array.strides, array.dtype, form), buffer)

@@ -2,7 +2,7 @@
 
 The nodes are visited from the last to the first. When a node's turn comes, every group that needs its result has said
 at which positions, so it is known whether computing it there would repeat work. If not, the node joins those groups
-and passes their requests on to its operands. Otherwise it is stored, by a group of its own. A template whose result
+and passes their demands on to its operands. Otherwise it is stored, by a group of its own. A template whose result
 only one group needs takes that group as its epilogue. Code is written once every value has been decided.
 """
 
@@ -35,7 +35,7 @@ from torchlower.engines.native.kernels.loops import write_loops
 from torchlower.engines.native.kernels.template import Elements, Epilogue, Template
 from torchlower.engines.native.planning.context import TEMPLATES, Context
 from torchlower.engines.native.planning.copies import remove_copies
-from torchlower.engines.native.planning.groups import Group, Request, as_epilogue, is_fused
+from torchlower.engines.native.planning.groups import Demand, Group, as_epilogue, is_fused
 from torchlower.engines.native.planning.layouts import Layouts
 from torchlower.engines.native.steps import Bind, Branch, Check, Launch, Loop, Step
 from torchlower.errors import UnsupportedError
@@ -68,7 +68,7 @@ class Block:
         self._numbers = {node: number for number, node in enumerate(graph.nodes)}
         self._places: dict[Value, Place] = {}
         self._own: set[Buffer] = set()
-        self._requests: dict[Value, dict[Hashable, Request]] = defaultdict(dict)
+        self._demands: dict[Value, dict[Hashable, Demand]] = defaultdict(dict)
         self._copies: dict[Hashable, tuple[Place, Group]] = {}
         self._times: dict[Group | Template | Step, tuple[int, int]] = {}
         self._epilogues: dict[Template, list[Callable[[], Epilogue] | None]] = {}
@@ -90,7 +90,7 @@ class Block:
             self._now = self._numbers[node]
             self._visit(node)
         for argument in self.graph.arguments:
-            if self._requests[argument]:
+            if self._demands[argument]:
                 self.stored(argument)
         steps = [step for item in sorted(self._times, key=self._times.__getitem__) for step in self._write(item)]
         return remove_copies(steps, self._own)
@@ -106,6 +106,9 @@ class Block:
             array = self.constant(node.operands[0])
             return None if array is None else evaluate(node, [array], {})[0]
         return None
+
+    def is_narrowed(self, value: Value) -> bool:
+        return all(x and x.op == "convert" and x.result.dtype is DType.BF16 for x in self._users.get(value, ()))
 
     def stored(self, value: Value) -> Place:
         if value not in self._places:
@@ -137,8 +140,8 @@ class Block:
 
     def elements(self, value: Value, *, once: bool = False) -> Elements:
         loops = [*map(Var, sizes_of(value))]
-        self._request(
-            value, Request(Group(value, loops), [var.index for var in loops], tuple(loops), 1 if once else math.inf)
+        self._demand(
+            value, Demand(Group(value, loops), [var.index for var in loops], tuple(loops), 1 if once else math.inf)
         )
         return lambda position: self._reader()(value, position)
 
@@ -159,25 +162,25 @@ class Block:
             return self.context.place_of(node["value"])
         return self._new(value.type, self._layouts[value])
 
-    def _request(self, value: Value, request: Request) -> Expr:
-        key = (request.group, *request.position)
-        if other := self._requests[value].get(key):
-            worst = max(other, request, key=lambda each: each.evaluations)
-            request = replace(
-                worst, is_guarded=other.is_guarded or request.is_guarded, depth=max(other.depth, request.depth)
+    def _demand(self, value: Value, demand: Demand) -> Expr:
+        key = (demand.group, *demand.position)
+        if other := self._demands[value].get(key):
+            worst = max(other, demand, key=lambda each: each.evaluations)
+            demand = replace(
+                worst, is_guarded=other.is_guarded or demand.is_guarded, depth=max(other.depth, demand.depth)
             )
-        self._requests[value][key] = request
+        self._demands[value][key] = demand
         if (known := _literal(value)) is not None:
             return known
-        return apply("pending", value.dtype, index=_mention(request.variables), detail=(value, *request.position))
+        return apply("pending", value.dtype, index=_mention(demand.variables), detail=(value, *demand.position))
 
-    def _recorder(self, request: Request) -> Read:
-        return lambda value, position, use=PLAINLY: self._request(value, request.passed_on(position, use))
+    def _recorder(self, demand: Demand) -> Read:
+        return lambda value, position, use=PLAINLY: self._demand(value, demand.passed_on(position, use))
 
     def _add(self, group: Group, time: tuple[int, int]) -> Group:
         assert group.body is not None
         self._times[group] = time
-        group.body(self._recorder(Request(group, [], tuple(group.loops))))
+        group.body(self._recorder(Demand(group, [], tuple(group.loops))))
         return group
 
     def _fill(
@@ -216,7 +219,7 @@ class Block:
         return place.buffer
 
     def _is_needed(self, value: Value) -> bool:
-        return value in self._places or bool(self._requests[value])
+        return value in self._places or bool(self._demands[value])
 
     def _visit(self, node: Node) -> None:
         during = (self._now, _DURING)
@@ -244,14 +247,14 @@ class Block:
                 self._formula(node)
 
     def _formula(self, node: Node) -> None:
-        value, requests = node.result, self._requests[node.result].values()
-        if value in self._places or not is_fused(node, requests, self._users):
+        value, demands = node.result, self._demands[node.result].values()
+        if value in self._places or not is_fused(node, demands, self._users):
             self._fill(self.stored(value), value, (self._now, _DURING), self._layouts[value], computes=True)
             return
-        for request in requests:
-            request.group.nodes.append(node)
-            request.group.reduces |= node.has(Trait.REDUCTION)
-            formula(node, request.position, self._recorder(request))
+        for demand in demands:
+            demand.group.nodes.append(node)
+            demand.group.reduces |= node.has(Trait.REDUCTION)
+            formula(node, demand.position, self._recorder(demand))
 
     def _update(self, node: Node) -> None:
         """A copy of the tensor is changed in place. The copy goes later, if nothing reads the original again."""
@@ -283,12 +286,12 @@ class Block:
         self._epilogues[template] = [self._epilogue(template, x) if self._is_needed(x) else None for x in node.results]
 
     def _epilogue(self, template: Template, value: Value) -> Callable[[], Epilogue]:
-        axes, requests = [*map(Var, sizes_of(value))], list(self._requests[value].values())
+        axes, demands = [*map(Var, sizes_of(value))], list(self._demands[value].values())
         may_host = (
             template.hosts and value not in self._places and not any(map(self._is_needed, template.node.results[1:]))
         )
-        if may_host and len(requests) == 1 and (values := as_epilogue(value, requests[0], axes)) is not None:
-            group = self._hosted[template] = requests[0].group
+        if may_host and len(demands) == 1 and (values := as_epilogue(value, demands[0], axes)) is not None:
+            group = self._hosted[template] = demands[0].group
             group.host = value
             return lambda: Epilogue(axes, expressions.substitute(self._body(group), values))
         place = self.stored(value)

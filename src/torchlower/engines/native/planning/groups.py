@@ -30,7 +30,7 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Request:
+class Demand:
     """A group's need of a value's elements."""
 
     group: Group
@@ -40,10 +40,10 @@ class Request:
     is_guarded: bool = False
     depth: int = 0
 
-    def passed_on(self, position: Position, use: Use) -> Request:
+    def passed_on(self, position: Position, use: Use) -> Demand:
         guarded = self.is_guarded or use.is_guarded
         loops = self.moving_loops + use.loops if use.loops else self.loops
-        return Request(self.group, position, loops, self.share * use.share, guarded, self.depth + 1)
+        return Demand(self.group, position, loops, self.share * use.share, guarded, self.depth + 1)
 
     @property
     def variables(self) -> frozenset[Var]:
@@ -73,35 +73,35 @@ def _is_centring(node: Node, users: dict[Value, list[Node | None]]) -> bool:
     )
 
 
-def is_fused(node: Node, requests: Collection[Request], users: dict[Value, list[Node | None]]) -> bool:
+def is_fused(node: Node, demands: Collection[Demand], users: dict[Value, list[Node | None]]) -> bool:
     """Whether the node is computed by the groups that need it, rather than stored."""
     if not node.operands:
         return True
-    if any(request.depth > _DEEPEST for request in requests):
+    if any(demand.depth > _DEEPEST for demand in demands):
         return False
     if _is_free(node):
         return True
-    (request, *others), count = requests, as_index(node.result.numel).estimate
-    group = request.group
+    (demand, *others), count = demands, as_index(node.result.numel).estimate
+    group = demand.group
     if others and not (len(others) == 1 and others[0].group is group and group.reduces and _is_centring(node, users)):
         return False
-    if len(group.nodes) > _LARGEST or any(each.evaluations > count * _TOLERATED_REPEATS for each in requests):
+    if len(group.nodes) > _LARGEST or any(each.evaluations > count * _TOLERATED_REPEATS for each in demands):
         return False
     if not node.has(Trait.REDUCTION):
         return True
     # Threads share a kernel only along the loops that its reductions depend on.
     is_shared_well = count >= _FEWEST_ROWS or as_index(group.value.numel).estimate <= _SMALL
-    is_outermost = request.variables <= set(group.loops) and not request.is_guarded
+    is_outermost = demand.variables <= set(group.loops) and not demand.is_guarded
     return is_outermost and is_shared_well and group.body is not None and group.host is None and not group.in_order
 
 
-def as_epilogue(value: Value, request: Request, axes: Sequence[Var]) -> dict[Var, Index] | None:
+def as_epilogue(value: Value, demand: Demand, axes: Sequence[Var]) -> dict[Var, Index] | None:
     """The group's loop variables in terms of the axes of a template's result, if it visits each element just once."""
-    group = request.group
-    if not group.can_be_hosted or group.host is not None or group.reduces or request.is_guarded:
+    group = demand.group
+    if not group.can_be_hosted or group.host is not None or group.reduces or demand.is_guarded:
         return None
     loops = [var for var in group.loops if var.extent != 1]
-    position, values = list(request.position), {var: var.index for var in loops}
+    position, values = list(demand.position), {var: var.index for var in loops}
 
     def replace(found: dict[Var, Index]) -> None:
         nonlocal position, values

@@ -11,7 +11,7 @@ from torchlower.ir import Graph
 
 
 def plan(module: Module, graph: Graph, donated: Mapping[int, int], liberties: Liberties) -> Program:
-    """Adds the kernels to `module`. `donated` maps an argument to the result that is written over it."""
+    """Adds the kernels to `module`. `donated` maps an argument to the result that aliases it."""
     arguments = [dense(value.type, role=Role.ARGUMENT) for value in graph.arguments]
     outputs = [Output(value, dense(value.type, role=Role.RESULT)) for value in graph.results]
     for argument, result in donated.items():

@@ -31,7 +31,7 @@ from torchlower.engines.native.codegen.language import (
 )
 from torchlower.engines.native.codegen.pointers import Pointer
 from torchlower.engines.native.planning.memory import share_memory
-from torchlower.engines.native.runtime import library
+from torchlower.engines.native.runtime import library, system
 from torchlower.engines.native.runtime.library import (
     ARENA,
     CONSTANTS,
@@ -123,6 +123,9 @@ class EntryWriter:
             self._frame = Pointer.at(steps.parameters[0])
             self._solve_symbols()
             self._lay_out()
+            for result in self._program.results:  # the caller's new memory would take a fault for every small page
+                if result.role is Role.RESULT and result not in self._holdings and result.bytes.high > system.HUGE_PAGE:
+                    system.prefer_huge_pages(self._frame[self._where[result][0]], self._value(result.bytes))
             self._block(self._program.steps)
             self._give_dimensions(allocated=True)
         with Function(self._module, "run", 1, returns=True) as run:
@@ -261,14 +264,14 @@ class EntryWriter:
     def _block(self, steps: Sequence[Step]) -> None:
         run: list[Launch] = []
         for step in steps:
-            held = (
+            reserved = (
                 [x for x in buffers_of(step) if x in step.writes and x in self._holdings]
                 if isinstance(step, Launch)
                 else []
             )
-            if held or not isinstance(step, Launch):
+            if reserved or not isinstance(step, Launch):
                 self._run(run)
-            for buffer in held:
+            for buffer in reserved:
                 size = buffer.bytes * THREADS if buffer.role is Role.SCRATCH else buffer.bytes
                 self._reserve(self._frame + self._holdings[buffer], self._value(size))
             if isinstance(step, Launch):

@@ -95,18 +95,16 @@ class NativeExecutable:
         self.workspaces = _idle_workspaces
         weakref.finalize(self, _idle_workspaces.clear)
 
-        written_over = {result: argument for argument, result in donated.items()}
+        aliased = {result: argument for argument, result in donated.items()}
         self._outputs = [
             (type.shape if type.is_static else result.dimensions[: type.rank], TORCH_DTYPES[type.dtype], result)
             for type, result in zip(types, interface.results, strict=True)
         ]
         self._fresh = [
-            output for at, output in enumerate(self._outputs) if at not in written_over and not output[2].is_allocated
+            output for at, output in enumerate(self._outputs) if at not in aliased and not output[2].is_allocated
         ]
         self._others = [
-            (at, written_over.get(at))
-            for at, output in enumerate(self._outputs)
-            if at in written_over or output[2].is_allocated
+            (at, aliased.get(at)) for at, output in enumerate(self._outputs) if at in aliased or output[2].is_allocated
         ]
         self._inputs = struct.Struct(f"{2 + len(interface.observed) + len(graph.arguments) + len(self._fresh)}q")
 

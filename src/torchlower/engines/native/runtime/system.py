@@ -24,7 +24,7 @@ from torchlower.engines.native.codegen.pointers import Pointer
 SLEEPER_WORDS = 32  # room for a mutex and a condition variable on any system
 _CONDITION = 16
 _MASK_WORDS = 16  # a `cpu_set_t`
-_HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
+HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
 _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
 
 
@@ -45,12 +45,16 @@ def nanoseconds() -> Val:
 
 def allocate(target: Pointer, size: Val) -> None:
     """Stores the address in `target`, or zero if there is no memory."""
-    is_large = size >= _HUGE_PAGE
-    with when(_libc("posix_memalign", target, select(is_large, _HUGE_PAGE, 64), size).ne(0)):
+    with when(_libc("posix_memalign", target, select(size >= HUGE_PAGE, HUGE_PAGE, 64), size).ne(0)):
         target[0] = 0
+    prefer_huge_pages(target[0], size)
+
+
+def prefer_huge_pages(address: Val, size: Val) -> None:
     if _is_linux():
-        with when(is_large):
-            _libc("madvise", target[0], size & -_HUGE_PAGE, _MADV_HUGEPAGE)
+        start, end = (address + (HUGE_PAGE - 1)) & -HUGE_PAGE, (address + size) & -HUGE_PAGE
+        with when(start < end):
+            _libc("madvise", start, end - start, _MADV_HUGEPAGE)
 
 
 def free(address: Val) -> None:

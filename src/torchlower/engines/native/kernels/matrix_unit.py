@@ -1,9 +1,10 @@
-"""Products and convolutions with constant weights whose factors are rounded to bf16, and summed in f32.
+"""Products and convolutions with constant weights on the matrix unit (AMX): factors in bf16, and sums in f32.
 
 The processor multiplies pairs of neighbours along the depth, so a panel interleaves its rows two by two. A unit copies
-a block of rows, with all their taps, into scratch as bf16, and then passes a stretch of panels over it. A square of
-sums comes from the matrix unit (AMX), or else from the vector unit's dot product.
+a block of rows, with all their taps, into scratch as bf16, and then passes a stretch of panels over it.
 """
+
+import math
 
 import numpy as np
 
@@ -12,12 +13,10 @@ from torchlower.engines.native.algebra.index import Var, ceil_div, maximum, mini
 from torchlower.engines.native.codegen.kernel import CACHE_LINE, Kernel, Point
 from torchlower.engines.native.codegen.language import (
     F32,
-    I32,
     U8,
     Function,
     Module,
     Val,
-    Variable,
     branches,
     call,
     current,
@@ -27,11 +26,12 @@ from torchlower.engines.native.codegen.language import (
     smaller,
     strips,
 )
+from torchlower.engines.native.codegen.narrow_floats import as_factor
 from torchlower.engines.native.codegen.pointers import Pointer
 from torchlower.engines.native.kernels.blocks import share
 from torchlower.engines.native.kernels.contractions import contraction
 from torchlower.engines.native.kernels.template import Epilogue, Operands, Template
-from torchlower.engines.native.kernels.tiles import finish
+from torchlower.engines.native.kernels.tiles import finish, pack_pairs
 from torchlower.engines.native.steps import Description, Launch
 from torchlower.ir import DType, Node
 
@@ -45,18 +45,12 @@ def _amx(name: str, *arguments: object) -> None:
     current().do(declared(f"llvm.x86.{name}", "void", [f"i8 {x}" if isinstance(x, int) else x for x in arguments]))
 
 
-def begin_squares() -> None:
+def _begin_squares() -> None:
     """Shapes the matrix unit's eight registers as 16 rows of 64 bytes."""
-    if current().processor.has_matrix_unit:
-        shapes = bytes([1, *[0] * 15, *[64, 0] * 8, *[0] * 16, *[_HALF] * 8, *[0] * 8])
-        text = "".join(f"\\{byte:02x}" for byte in shapes)
-        current().module.declarations[f'@matrix.shapes = internal constant [64 x i8] c"{text}", align 64'] = None
-        _amx("ldtilecfg", "ptr @matrix.shapes")
-
-
-def end_squares() -> None:
-    if current().processor.has_matrix_unit:
-        _amx("tilerelease")
+    shapes = bytes([1, *[0] * 15, *[64, 0] * 8, *[0] * 16, *[_HALF] * 8, *[0] * 8])
+    text = "".join(f"\\{byte:02x}" for byte in shapes)
+    current().module.declarations[f'@matrix.shapes = internal constant [64 x i8] c"{text}", align 64'] = None
+    _amx("ldtilecfg", "ptr @matrix.shapes")
 
 
 def _write_matrix_square(module: Module, halves: int, prefetched_lines: int) -> Function:
@@ -79,31 +73,6 @@ def _write_matrix_square(module: Module, halves: int, prefetched_lines: int) -> 
     return function
 
 
-def _dot_pairs(total: Val, a: Val, b: Val) -> Val:
-    function = current()
-    pairs = [f"<32 x bfloat> {function.pure(f'bitcast {x} to <32 x bfloat>', BF16, SIDE, x).text}" for x in (a, b)]
-    return function.effect(declared("llvm.x86.avx512bf16.dpbf16ps.512", total.type, [total, *pairs]), F32, _HALF)
-
-
-def _write_vector_square(module: Module, halves: int, prefetched_lines: int) -> Function:
-    with Function(module, "vector_square", 7) as function:
-        rows, stride, panel, steps, sums, sum_stride, ahead = function.parameters
-        for top in loop(0, halves * _HALF, 8):
-            totals = [[Variable(literal(0, F32, _HALF)) for _ in range(2)] for _ in range(8)]
-            for pair in loop(steps * _HALF):
-                if prefetched_lines:
-                    (Pointer.at(ahead, U8) + (top * 2 * steps + pair) * (prefetched_lines * 2 // halves)).prefetch()
-                right = [(Pointer.at(panel, I32) + pair * SIDE + j * _HALF).load(_HALF) for j in range(2)]
-                for i, row in enumerate(totals):
-                    left = Pointer.at(rows + (top + i) * stride * 2, I32)[pair].splat(_HALF)
-                    for total, vector in zip(row, right, strict=True):
-                        total.set(_dot_pairs(total.get(), left, vector))
-            for i, row in enumerate(totals):
-                for j, total in enumerate(row):
-                    (Pointer.at(sums, F32) + (top + i) * sum_stride + j * _HALF).store(total.get())
-    return function
-
-
 def multiply_square(
     height: Val,
     rows: Pointer,
@@ -115,23 +84,13 @@ def multiply_square(
     ahead: tuple[Pointer, int] | None = None,
 ) -> None:
     """It may read and write a whole square's rows. `ahead` is what to prefetch, and how many lines for each step."""
-    write = _write_matrix_square if current().processor.has_matrix_unit else _write_vector_square
     start, lines = ahead or (panel, 0)
     for is_tall in branches(height > _HALF):
         arguments = rows.address, stride, panel.address, steps, sums.address, sum_stride, start.address
-        call(current().module.helper(write, 1 + is_tall, lines), *arguments)
+        call(current().module.helper(_write_matrix_square, 1 + is_tall, lines), *arguments)
 
 
-def rounded(x: Val) -> Val:
-    """To bf16 by the processor's instruction, which flushes subnormals as its products would anyway."""
-    if x.dtype is BF16:
-        return x
-    function, type = current(), f"<{x.lanes} x bfloat>"
-    halves = function.pure(f"fptrunc {x} to {type}", BF16, x.lanes, x)
-    return function.pure(f"bitcast {type} {halves.text} to {halves.type}", BF16, x.lanes, halves)
-
-
-class Bf16Product(Template):
+class MatrixUnitProduct(Template):
     def __init__(self, node: Node, operands: Operands) -> None:
         super().__init__(node, operands)
         self.dtype = node.operands[0].dtype
@@ -140,16 +99,11 @@ class Bf16Product(Template):
         self.panels = ceil_div(self.form.n.extent, SIDE).estimate
 
     def _weights(self) -> Buffer:
-        """As `[batch, panel, pair, column, 2]`."""
         form, weights = self.form, self.form.weights
         assert weights is not None
 
         def fill(elements: np.ndarray) -> None:
-            matrices = form.right_matrices(weights)
-            panels = elements.reshape(len(matrices), self.panels, -1, SIDE, 2)
-            for number, side in np.ndindex(self.panels, 2):
-                part = matrices[:, side::2, number * SIDE : (number + 1) * SIDE]
-                panels[:, number, : part.shape[1], : part.shape[2], side] = part
+            pack_pairs(form.right_matrices(weights), SIDE, elements)
 
         buffer = constant_buffer(BF16, form.batch.extent.estimate * self.panels * self.steps * SIDE * SIDE, fill)
         return self.operands.packed(weights, (form.kind, form.form, BF16), buffer)
@@ -161,16 +115,16 @@ class Bf16Product(Template):
         tallest = min(max(processor.cache_bytes // 4 // (SIDE * stride * 2), 1), _MOST_SQUARES)
         squares = ceil_div(form.m.extent, SIDE)
         block = Var(ceil_div(squares, tallest))
-        if (
-            form.m.extent.estimate > form.n.extent.estimate
-        ):  # the rows are the larger operand, so threads share them out
+        if form.m.extent.estimate > form.n.extent.estimate:  # threads share out the larger operand
             block = Var(minimum(ceil_div(block.extent, processor.cores) * processor.cores, squares))
-        stretch = Var(minimum(ceil_div(processor.cores, maximum(form.batch.extent * block.extent, 1)), self.panels))
+        blocks = maximum(form.batch.extent * block.extent, 1)
+        stretches = processor.cores // math.gcd(processor.cores, blocks.known or 1)  # so that all threads get as many
+        stretch = Var(minimum(minimum(ceil_div(4 * processor.cores, blocks), stretches), self.panels))
         lines = -(-SIDE // max((squares // maximum(block.extent, 1)).estimate, 1))
         with Kernel(module, f"bf16_{form.kind}") as kernel:
             size = kernel.index
             rows, sums = kernel.scratch((BF16, tallest * SIDE * stride), (F32, SIDE * SIDE))
-            begin_squares()
+            _begin_squares()
             for unit in kernel.units(form.batch, block, stretch):
                 first_square, end_square = share(unit.values[block], size(block.extent), size(squares))
                 first, end = first_square * SIDE, smaller(end_square * SIDE, size(form.m.extent))
@@ -198,7 +152,7 @@ class Bf16Product(Template):
                             SIDE,
                             self.node.result.dtype,
                         )
-            end_squares()
+            _amx("tilerelease")
         units = max((form.batch.extent * block.extent * stretch.extent).estimate, 1)
         work = (form.batch.extent * squares).estimate * self.panels * (self.steps + 2) * 64
         return [kernel.launch(Description(f"bf16 {form.kind}", form.flops), work / units)]
@@ -211,4 +165,4 @@ class Bf16Product(Template):
         for tap in loop(form.tap.extent.estimate):
             row = form.row(kernel, point.at(form.tap, tap), source, zeros)
             for k, mask in strips(0, depth, SIDE):
-                (target + tap * depth + k).store(rounded((row + k).load(SIDE, mask)), mask)
+                (target + tap * depth + k).store(as_factor((row + k).load(SIDE, mask)), mask)
