@@ -50,22 +50,3 @@ def scaled_mm(a: Value, b: Value, a_scale: Value, b_scale: Value, bias: Value | 
         raise UnsupportedError("scale_result is not supported; scale the product itself")
     product = (ops.convert(a, DType.F32) @ ops.convert(b, DType.F32)) * a_scale * b_scale
     return ops.convert(product if bias is None else product + bias, result_dtype())
-
-
-@rule(aten._grouped_mm.default)
-def grouped_mm(a: Value, b: Value, ends: Value | None, bias: Value | None, _: DType | None) -> Value:
-    """The groups of a matrix operand end at `ends`. Each group is one product, with the other groups masked."""
-    if bias is not None:
-        raise UnsupportedError("eager takes no bias here")
-    if ends is None:
-        return ops.convert(a @ b, result_dtype())
-    grouped_size = a.shape[0] if b.rank == 3 else b.shape[1] if a.rank == 3 else a.shape[1]
-    positions, starts = ops.arange(grouped_size), ops.pad_axis(ends, 0, 1, -1)
-    member = (starts[:, None] <= positions) & (positions < ends[:, None])
-    if b.rank == 3:
-        product = ops.reduce_sum(ops.where(member[:, :, None], a @ b, 0), 0)
-    elif a.rank == 3:
-        product = ops.reduce_sum(ops.where(member[:, None], a @ b, 0), 0)
-    else:
-        product = ops.where(member[:, None], a, 0) @ ops.where(member[:, :, None], b, 0)
-    return ops.convert(product, result_dtype())

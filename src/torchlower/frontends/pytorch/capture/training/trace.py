@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torchlower.errors import Location, LoweringError, Problem, UnsupportedError
 from torchlower.frontends.pytorch.capture.gpu import without_gpu_kernels
 from torchlower.frontends.pytorch.capture.graphs import aten, placeholders, plain_graph
+from torchlower.frontends.pytorch.capture.grouped_products import grouped_products_in_any_float
 from torchlower.frontends.pytorch.capture.locations import users_line
 from torchlower.frontends.pytorch.capture.meta import derived_buffers
 from torchlower.frontends.pytorch.capture.program import Program, Source, assemble, call_signature
@@ -54,7 +55,12 @@ def trace_step(
             with mode:
                 fakes = [_fake(s.name, s.value, True) for s in sources]
                 fakes += [_fake(name, leaf, False) for name, leaf in zip(batch.names(), batch.leaves, strict=True)]
-            with enable_python_dispatcher(), admitting_nested_compiles(), without_gpu_kernels(fakes):
+            with (
+                enable_python_dispatcher(),
+                admitting_nested_compiles(),
+                without_gpu_kernels(fakes),
+                grouped_products_in_any_float(),
+            ):
                 module = make_fx(step.run, tracing_mode="fake", _allow_non_fake_inputs=True)(*fakes)
             draws.repeat(module.graph)
     except Exception as error:
