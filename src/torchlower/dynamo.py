@@ -51,8 +51,7 @@ def backend(
         # Coarser rounding would flip more activations that are near zero, and each flip changes gradients visibly.
         fw_compiler=functools.partial(_compile_graph, dataclasses.replace(chosen, winograd=False), True),
         bw_compiler=functools.partial(_compile_graph, chosen, False),
-        # The minimum cut would move operators of the backward pass into a forward graph whose engine may lack them.
-        partition_fn=functools.partial(partition, minimum_cut=not named),
+        partition_fn=functools.partial(partition, takes_any_operator=not named),
     )
     with without_gpu_kernels(examples), keeping_whole(named):
         return compiler(module, examples)

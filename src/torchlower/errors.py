@@ -25,6 +25,8 @@ class Location:
     node: str = ""  # the name of the captured graph's node
     # Outermost first, or `None` for an operation that belongs to whichever calls are around it.
     calls: tuple[ModuleCall, ...] | None = field(default=(), compare=False)
+    # Which of the checkpoints' second runs of the line it is, or 0. Those repeat earlier work on purpose.
+    recomputation: int = field(default=0, compare=False)
 
     def __str__(self) -> str:
         parts = [f"at {self.file}:{self.line}"] if self.file else []

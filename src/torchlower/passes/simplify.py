@@ -1,4 +1,7 @@
-"""Constant folding, exact algebraic identities, and the merging of repeated nodes, in one sweep."""
+"""Constant folding, exact algebraic identities, and the merging of repeated nodes, in one sweep.
+
+A node that a checkpoint recomputes is not merged with an earlier one, whose result would have to stay in memory.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -7,6 +10,7 @@ import numpy as np
 
 from torchlower.ir import Graph, Node, Trait, Value, ops
 from torchlower.ir.builder import Builder, building, current
+from torchlower.ir.composites import COMPOSITES
 from torchlower.ir.interpreter import evaluate
 from torchlower.ir.sizes import is_static
 from torchlower.passes import identities
@@ -35,14 +39,27 @@ class _SimplifyingBuilder(Builder):
     def __init__(self, parent: Builder | None, fold_limit: float) -> None:
         super().__init__(parent)
         self._fold_limit = fold_limit
-        self._known: dict[Hashable, tuple[Value, ...]] = {}
+        self._known: dict[Hashable, tuple[int, tuple[Value, ...]]] = {}  # the latest, with its recomputation
+        self._earliest: dict[Hashable, tuple[Value, ...]] = {}
+        self._originals: dict[Value, Value] = {}  # for a value that was computed again, the first that equals it
 
     def emit(self, op: str, operands: Any, attrs: dict[str, Any], types: Any = None) -> tuple[Value, ...]:
         operands = tuple(operands)
-        key = (op, operands, _constant_key(attrs["value"]) if op == "constant" else _freeze(attrs))
-        if key not in self._known:
-            self._known[key] = self._simplified(op, operands, attrs, types)
-        return self._known[key]
+        frozen = _constant_key(attrs["value"]) if op == "constant" else _freeze(attrs)
+        key, recomputation = (op, operands, frozen), self.location.recomputation
+        if (known := self._known.get(key)) is not None:
+            made_in, results = known
+            if recomputation in (0, made_in) or all(result.produced_by("constant") for result in results):
+                return results
+        meaning = (op, tuple(self._originals.get(x, x) for x in operands), _meaning(op, attrs, frozen))
+        if op == "assert" and meaning in self._earliest:
+            return ()  # checks run early, and this one would take the recomputation along
+        results = self._simplified(op, operands, attrs, types)
+        self._known[key] = recomputation, results
+        for result, first in zip(results, self._earliest.setdefault(meaning, results), strict=True):
+            if result is not first:
+                self._originals[result] = self._originals.get(first, first)
+        return results
 
     def _simplified(self, op: str, operands: tuple[Value, ...], attrs: dict[str, Any], types: Any) -> tuple[Value, ...]:
         regions = {n: _simplify(a, current(), self._fold_limit) for n, a in attrs.items() if isinstance(a, Graph)}
@@ -82,6 +99,13 @@ class _SimplifyingBuilder(Builder):
         if node.op == "convert" and self._fold_limit < np.inf and _are_packed_weights(arrays[0]):
             return None
         return [ops.constant(array) for array in evaluate(node, arrays, {})]
+
+
+def _meaning(op: str, attrs: dict[str, Any], frozen: Hashable) -> Hashable:
+    """Those of the attributes that decide what a node does with its operands."""
+    if op == "composite" and not attrs["kept"] and attrs["name"] in COMPOSITES:
+        return attrs["name"], _freeze(attrs["attributes"])
+    return None if op == "assert" else frozen
 
 
 def _known(x: Value, through_broadcast: bool) -> np.ndarray | None:

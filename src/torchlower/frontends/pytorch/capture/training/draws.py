@@ -1,17 +1,23 @@
-"""Gives a random operator that a checkpoint recomputes the values that it drew in the forward pass.
+"""Marks what a checkpoint recomputes, and gives a random operator there the values that it drew in the forward pass.
 
 A checkpoint rewinds PyTorch's generator, and fake tensors never draw from it. So the trace draws one number for each
 random operator, and an operator that gets the same number as an earlier one repeats it.
 """
 
+import dataclasses
 import operator
+import sys
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import fx
+from torch.utils import checkpoint
 
 from torchlower.errors import UnsupportedError
 from torchlower.frontends.pytorch.capture.graphs import aten
+from torchlower.frontends.pytorch.capture.keyed_dropout import draw_from, key_before
+from torchlower.frontends.pytorch.capture.locations import locate
 from torchlower.frontends.pytorch.capture.recorder import outside_tracing
 
 _SEED = 0x5EED_0F_7ACE
@@ -24,8 +30,11 @@ class Draws:
         torch.default_generator.manual_seed(_SEED)
         self._first: dict[int, fx.Node] = {}
         self._repeats: list[tuple[fx.Node, fx.Node]] = []
+        self._recomputations: dict[fx.Node, int] = {}
 
     def note(self, node: fx.Node, is_backward: bool) -> None:
+        if is_backward and (number := _recomputation()):
+            self._recomputations[node] = number
         if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()) or "attention" in str(node.target):
             return
         with outside_tracing(), torch._C.DisableTorchFunction():
@@ -38,8 +47,17 @@ class Draws:
             self._repeats.append((first, node))
 
     def repeat(self, graph: fx.Graph) -> None:
+        """Dropout draws its mask again. What the other operators drew is kept."""
+        for node, number in self._recomputations.items():
+            node.meta["location"] = dataclasses.replace(locate(node), recomputation=number)
+        keys: dict[fx.Node, fx.Node] = {}
         for first, again in self._repeats:
-            if again.target._schema.is_mutable:
+            if again.target is aten.native_dropout.default:
+                if first not in keys:
+                    keys[first] = key_before(first)
+                    draw_from(first, keys[first])
+                draw_from(again, keys[first])
+            elif again.target._schema.is_mutable:
                 again.target, again.kwargs = aten.copy_.default, {}
                 again.args = (again.args[0], _copy(graph, first, first))
             elif isinstance(first.meta["val"], torch.Tensor):
@@ -50,6 +68,15 @@ class Draws:
                     original = next(same, None) or _after(graph, first, item, operator.getitem, first, item.args[1])
                     item.target, item.args = aten.clone.default, (_copy(graph, original, item),)
                 graph.erase_node(again)
+
+
+def _recomputation() -> int:
+    """In the backward pass: a number for the checkpoint whose function is running again, or 0 if none is."""
+    origin = torch._C._current_autograd_node()
+    frame: FrameType | None = sys._getframe()
+    while frame and not (frame.f_code.co_name == "recompute_fn" and frame.f_globals is vars(checkpoint)):
+        frame = frame.f_back
+    return origin._sequence_nr() + 1 if frame or origin.name() == "CheckpointFunctionBackward" else 0
 
 
 def _copy(graph: fx.Graph, node: fx.Node, like: fx.Node) -> fx.Node:
