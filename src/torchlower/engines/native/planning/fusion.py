@@ -74,6 +74,8 @@ class Block:
         self._epilogues: dict[Template, list[Callable[[], Epilogue] | None]] = {}
         self._hosted: dict[Template, Group] = {}
         self._now = len(graph.nodes)
+        firsts = {node.location.recomputation: self._numbers[node] for node in reversed(graph.nodes)}
+        self._recomputations = [number for recomputation, number in firsts.items() if recomputation]
 
     def plan(self, outputs: Sequence[Output]) -> list[Step]:
         for output in outputs:
@@ -221,6 +223,11 @@ class Block:
     def _is_needed(self, value: Value) -> bool:
         return value in self._places or bool(self._demands[value])
 
+    def _is_put_off(self, value: Value) -> bool:
+        """Whether its user runs after a checkpoint's recomputation, through which its operands should not live."""
+        due = max((self._times.get(demand.group, (0,))[0] for demand in self._demands[value].values()), default=0)
+        return any(self._now < start < due for start in self._recomputations)
+
     def _visit(self, node: Node) -> None:
         during = (self._now, _DURING)
         match node.op:
@@ -248,7 +255,8 @@ class Block:
 
     def _formula(self, node: Node) -> None:
         value, demands = node.result, self._demands[node.result].values()
-        if value in self._places or not is_fused(node, demands, self._users):
+        is_stored = value in self._places or (node.has(Trait.REDUCTION) and self._is_put_off(value))
+        if is_stored or not is_fused(node, demands, self._users):
             self._fill(self.stored(value), value, (self._now, _DURING), self._layouts[value], computes=True)
             return
         for demand in demands:
@@ -290,6 +298,7 @@ class Block:
         may_host = (
             template.hosts and value not in self._places and not any(map(self._is_needed, template.node.results[1:]))
         )
+        may_host = may_host and not self._is_put_off(value)
         if may_host and len(demands) == 1 and (values := as_epilogue(value, demands[0], axes)) is not None:
             group = self._hosted[template] = demands[0].group
             group.host = value
