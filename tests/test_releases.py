@@ -12,7 +12,7 @@ from tests.helpers import assert_matches
 COMMITS = pytest.mark.parametrize("commit", sorted(folder.name for folder in RELEASES.iterdir()))
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 # The engine is now chosen by the device. Every call that left it out gives the same results as before.
-NEW_DEFAULTS = {("torchlower.compile", "engine"): "None"}
+NEW_DEFAULTS = {("torchlower.compile", "engine"): "None", ("torchlower.train_step", "engine"): "None"}
 
 
 @COMMITS
@@ -42,3 +42,8 @@ def test_a_saved_module_still_runs(commit, target):
 def test_xlas_options_still_choose_xla():
     options = {"options": {"xla_cpu_enable_fast_min_max": False}}
     assert "'xla'" in torchlower.compile(torch.sin, torch.ones(2), engine_options=options).explain()
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    step = torchlower.train_step(model, optimizer, lambda model, x: model(x).sum(), engine_options=options)
+    step(torch.ones(2))
+    assert "'xla'" in step.explain()

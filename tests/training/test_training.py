@@ -105,7 +105,7 @@ class Mixed(nn.Module):
         return self.last(self.norm(self.second(self.first(x).relu_())))
 
 
-@pytest.mark.parametrize("engine", ["xla", "iree"])
+@pytest.mark.parametrize("engine", ["native", "xla", "iree"])
 def test_groups_ties_statistics_clipping_and_a_schedule_in_one_program(engine):
     def grouped(model):
         matrices, vectors = ([p for p in model.parameters() if p.ndim == rank] for rank in (2, 1))
@@ -137,9 +137,9 @@ def test_changes_between_steps_take_effect():
     assert twins.step.compilations == 4
 
 
-@pytest.mark.parametrize("width", [8, 2048], ids=["copied", "donated"])
-def test_a_checkpoint_resumes_in_eager_and_back(width):
-    twins = Twins(mlp(width), adamw)
+@pytest.mark.parametrize(("engine", "width"), [("native", 8), ("xla", 8), ("xla", 2048)])  # XLA donates a large one
+def test_a_checkpoint_resumes_in_eager_and_back(engine, width):
+    twins = Twins(mlp(width), adamw, engine=engine)
     twins.train(*batch())
     saved = copy.deepcopy((twins.model.state_dict(), twins.optimizer.state_dict()))
     twins.train(*batch())
@@ -159,8 +159,16 @@ def test_a_checkpoint_resumes_in_eager_and_back(width):
     assert twins.step.compilations == 1
 
 
+def test_the_native_engine_is_the_default_and_moves_nothing():
+    twins = Twins(mlp(), adamw)
+    addresses = [x.data_ptr() for x in twins.model.parameters()]
+    twins.train(*batch())
+    assert "The engine 'native'" in twins.step.explain()
+    assert [x.data_ptr() for x in twins.model.parameters()] == addresses
+
+
 def test_xla_overwrites_the_state_where_it_lies(monkeypatch):
-    twins = Twins(mlp(2048), adamw)
+    twins = Twins(mlp(2048), adamw, engine="xla")
     early_view = twins.model.state_dict()["0.weight"]
     twins.train(*batch())
     tensors = [*twins.model.parameters(), *(x for state in twins.optimizer.state.values() for x in state.values())]
@@ -173,12 +181,13 @@ def test_xla_overwrites_the_state_where_it_lies(monkeypatch):
     assert torch.equal(early_view, twins.model[0].weight)
 
 
-def test_parameters_that_cannot_move_are_still_updated():
+@pytest.mark.parametrize("engine", ["native", "xla"])
+def test_parameters_that_cannot_move_are_still_updated(engine):
     model = mlp(2048)
     flat = torch.randn(2 * 2048)
     model[0].bias.data = flat[5 : 5 + 2048]
     model[0].weight.data = torch.randn(4, 2048).t()
-    twins = Twins(model, lambda model: optim.SGD(model.parameters(), 1e-3))
+    twins = Twins(model, lambda model: optim.SGD(model.parameters(), 1e-3), engine=engine)
     for _ in range(2):
         twins.train(*batch())
     assert torch.equal(flat[5 : 5 + 2048], model[0].bias)
@@ -365,12 +374,13 @@ def test_a_refused_step_changes_nothing(make_optimizer, loss_fn, message):
     assert_matches(model.state_dict(), before, 0)
 
 
-def test_a_failed_assertion_keeps_donated_state():
+@pytest.mark.parametrize("engine", ["native", "xla"])
+def test_a_failed_assertion_keeps_donated_state(engine):
     def loss_fn(model, x, y):
         torch._assert_async(x.isfinite().all(), "the batch must be finite")
         return squared_error(model, x, y)
 
-    twins = Twins(mlp(2048), adamw, loss_fn)
+    twins = Twins(mlp(2048), adamw, loss_fn, engine=engine)
     twins.train(*batch())
     with pytest.raises(torchlower.ArgumentError, match="must be finite"):
         twins.step(torch.full((6, 4), torch.nan), batch()[1])
@@ -395,7 +405,7 @@ def test_interruptions_and_engine_failures(monkeypatch):
         "__init__",
         lambda self, loaded, *rest: construct(self, Sabotaged(loaded, lambda: pending and pending.pop()()), *rest),
     )
-    twins = Twins(mlp(2048), adamw)
+    twins = Twins(mlp(2048), adamw, engine="xla")
     pending.append(lambda: os.kill(os.getpid(), signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         twins.train(*batch())

@@ -41,7 +41,7 @@ def train_step(
     optimizer: torch.optim.Optimizer,
     loss_fn: Callable[..., Any],
     *,
-    engine: str = "xla",
+    engine: str | None = None,
     max_grad_norm: float | None = None,
     before_update: Callable[[torch.nn.Module], object] | None = None,
     decompositions: Decompositions | None = None,

@@ -109,7 +109,7 @@ def test_gradients_under_torch_compile(kind):
 def test_xla_refuses_the_gradient_of_a_loop_with_no_bound():
     model = Converging()
     with pytest.raises(torchlower.LoweringError, match="while_loop"):
-        torchlower.train_step(model, torch.optim.SGD(model.parameters(), 1.0), summed)(torch.randn(2, 3))
+        torchlower.train_step(model, torch.optim.SGD(model.parameters(), 1.0), summed, engine="xla")(torch.randn(2, 3))
 
 
 @ENGINES
