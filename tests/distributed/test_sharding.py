@@ -12,6 +12,8 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 
 import torchlower
 from tests.helpers import assert_matches
+from tests.training.test_accumulation import Groups
+from tests.training.test_training import sgd
 from torchlower import ArgumentError, LoadError, LoweringError, Sharding
 
 GRID = Sharding(
@@ -93,6 +95,17 @@ def test_training_keeps_the_model_and_the_optimizer_current(sharding):
         assert_matches(step(*data), eager_step(models[1], theirs, *data))
     assert_matches(model.state_dict(), models[1].state_dict(), 1e-3)
     assert_matches(ours.state[model[3].weight], theirs.state[models[1][3].weight])
+
+
+def test_accumulation_over_batches_of_two_sizes():
+    rows = {0: torch.export.Dim("rows")}
+    model = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 4))
+    groups = Groups(model, sgd, accumulate=2, sharding=GRID, dynamic_shapes=(rows, rows))
+    for _ in range(2):
+        groups.train(*((torch.randn(size, 8), torch.randn(size, 4)) for size in (4, 6)))
+    with pytest.raises(ArgumentError, match="must divide among 2 devices"):
+        groups.step(torch.randn(5, 8), torch.randn(5, 4))
+    assert groups.step.compilations == 2
 
 
 def test_fully_sharded_each_device_holds_a_quarter_even_on_meta():

@@ -92,7 +92,20 @@ def details(folder):
     doubled = x.chunk(2)[RANK].clone()
     torchlower.compile(lambda x: x.mul_(2).sum(), doubled, sharding=torchlower.Sharding({"a": 4}, [Shard(0)]))(doubled)
     assert_matches(doubled, 2 * x.chunk(2)[RANK])
+    accumulation(x)
     data_parallel(x)
+
+
+def accumulation(x):
+    model, whole = network().eval(), network().eval()
+    step = torchlower.train_step(model, adamw(model), squares, sharding=FULLY, accumulate=2)
+    optimizer = adamw(whole)
+    for _ in range(2):
+        optimizer.zero_grad()
+        for part in x.chunk(2):
+            ((loss := squares(whole, part)) / 2).backward()
+            assert_matches(step(part.chunk(2)[RANK]), loss)
+        optimizer.step()
 
 
 def data_parallel(x):

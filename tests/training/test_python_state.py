@@ -18,7 +18,6 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-import torch.testing._internal.distributed.fake_pg
 from torch import nn, optim
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -395,15 +394,3 @@ def test_a_scheduler_inside_the_step_is_refused():
     with pytest.raises(torchlower.LoweringError, match="between steps"):
         torchlower.train_step(model, optimizer, energy, before_update=lambda _: schedule.step())()
     assert (optimizer.param_groups[0]["lr"], schedule.last_epoch) == (0.1, 0)
-
-
-def test_distributed_data_parallel_is_refused():
-    torch.distributed.init_process_group("fake", store=torch.distributed.HashStore(), rank=0, world_size=2)
-    try:
-        model = nn.Linear(4, 3)
-        wrapped = nn.parallel.DistributedDataParallel(model, init_sync=False)
-        for given, loss_fn in ((wrapped, energy), (model, lambda _: energy(wrapped))):
-            with pytest.raises(torchlower.LoweringError, match=r"averages gradients.*sharding="):
-                torchlower.train_step(given, optim.SGD(model.parameters(), 0.1), loss_fn)()
-    finally:
-        torch.distributed.destroy_process_group()

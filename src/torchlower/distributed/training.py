@@ -33,13 +33,16 @@ class StepSharding:
     def _mesh(self) -> Any:
         return processes.mesh_for(mesh_axes(self._sharding), self._model.parameters())
 
-    def place(self, program: Program, states: States) -> Program:
-        return place(program, self._sharding, resident_splits(self._sharding, self._model, states))
+    def place(self, program: Program, states: States, gradients: Mapping[torch.Tensor, torch.Tensor]) -> Program:
+        """An accumulated gradient lies as its parameter does."""
+        splits = resident_splits(self._sharding, self._model, states)
+        splits |= {id(gradient): splits.get(id(parameter), ()) for parameter, gradient in gradients.items()}
+        return place(program, self._sharding, splits)
 
-    def whole_batch(self, names: Sequence[str], leaves: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        mesh, ranks = self._mesh, [(name, leaf.ndim) for name, leaf in zip(names, leaves, strict=True)]
-        splits = input_splits(self._sharding, ranks)
-        return [processes.as_whole(mesh, leaf, split) for leaf, split in zip(leaves, splits, strict=True)]
+    def whole_batch(self, names: Sequence[str], leaves: Sequence[Any]) -> list[Any]:
+        ranks = [(name, x.ndim) for name, x in zip(names, leaves, strict=True) if isinstance(x, torch.Tensor)]
+        mesh, splits = self._mesh, iter(input_splits(self._sharding, ranks))
+        return [processes.as_whole(mesh, x, next(splits)) if isinstance(x, torch.Tensor) else x for x in leaves]
 
     def keep_own_parts(self) -> None:
         """Comes before the optimizer's first states are made, so that they are never whole."""

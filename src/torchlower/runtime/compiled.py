@@ -107,6 +107,13 @@ class CompiledFunction:
         loaded = self._only or next(iter(self._specializations), None)
         return "\n\n".join(filter(None, [self._summary, loaded.explain() if loaded else ""]))
 
+    def takes_sizes_of(self, inputs: Sequence[Any]) -> bool:
+        try:
+            self._loaded_for(list(map(as_tensor, self._inputs, inputs)))
+        except SizeError:
+            return False
+        return True
+
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """From one value for each input slot to one for each output slot."""
         if torch.autograd._profiler_enabled():

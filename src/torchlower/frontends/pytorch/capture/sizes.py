@@ -55,8 +55,8 @@ class Sizes:
     def type(self, tensor: torch.Tensor) -> TensorType:
         return TensorType(map(self.size, tensor.shape), ir_dtype(tensor.dtype))
 
-    def requirements(self, guards: Iterable[sympy.Basic], reason: str) -> list[Requirement]:
-        """The guards that are about known sizes, and that say more than their ranges or than being above 1."""
+    def conditions(self, guards: Iterable[sympy.Basic], reason: str) -> list[Requirement]:
+        """The guards that are about known sizes."""
         found = []
         for guard in (part for whole in guards for part in sympy.And.make_args(whole)):
             if not self.knows(guard) or "IsNonOverlappingAndDense" in str(guard):
@@ -66,6 +66,11 @@ class Sizes:
                 found.append(Requirement(left, relation, right, reason))
             else:
                 found.append(Requirement(self._truth(guard), "==", 1, f"{reason}: {guard.xreplace(self.known)}"))
+        return found
+
+    def requirements(self, guards: Iterable[sympy.Basic], reason: str) -> list[Requirement]:
+        """Those of the `conditions` that say more than the sizes' ranges, or than their being above 1."""
+        found = self.conditions(guards, reason)
         traced = {
             symbol: SizeSymbol(symbol.name, min(max(symbol.lower, 2), symbol.upper), symbol.upper)
             for symbol in self.known.values()

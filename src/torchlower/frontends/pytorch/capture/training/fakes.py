@@ -11,7 +11,7 @@ from torchlower.errors import UnsupportedError
 from torchlower.frontends.pytorch.capture.training.python.following import unfollowed
 
 _RUN_USERS_CODE = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
-_DATA = vars(torch._C.TensorBase)["data"]
+_DATA, _GRAD = (vars(torch._C.TensorBase)[name] for name in ("data", "grad"))
 
 
 class FakeTensors(TorchFunctionMode):
@@ -20,6 +20,7 @@ class FakeTensors(TorchFunctionMode):
         self.by_id = {id(real): fake for real, fake in pairs}
         self.real_of = {id(fake): real for real, fake in pairs}
         self._memory: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # a fake, and what its `.data` was at first
+        self.on_gradient: Callable[[torch.Tensor], None] | None = None  # is told of each tensor whose `.grad` is read
 
     def of(self, value: Any) -> Any:
         if type(value) in (list, tuple):
@@ -39,6 +40,8 @@ class FakeTensors(TorchFunctionMode):
         if (name != "__get__" or is_data) and not torch._C._are_functorch_transforms_active():
             self._adopt([args, list(kwargs.values())])
         args, kwargs = self.of(args), {key: self.of(value) for key, value in kwargs.items()}
+        if self.on_gradient and name == "__get__" and getattr(function, "__self__", None) is _GRAD:
+            self.on_gradient(args[0])
         return self._assign_data(*args) if is_data and name == "__set__" else function(*args, **kwargs)
 
     def _adopt(self, value: Any) -> None:

@@ -10,12 +10,14 @@ from torch.autograd.graph import _engine_run_backward
 from torchlower.errors import UnsupportedError
 
 
-def backward(loss: Any, fakes: Mapping[int, torch.Tensor]) -> None:
+def backward(loss: Any, fakes: Mapping[int, torch.Tensor], divisor: int) -> None:
+    """As `(loss / divisor).backward()`."""
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
         given = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
         raise UnsupportedError(f"loss_fn must return one number in a tensor, or (loss, extras), but gave {given}")
     if not loss.requires_grad:
         raise UnsupportedError("the loss does not depend on any parameter that requires a gradient")
+    loss = loss if divisor == 1 else loss / divisor
     nodes = autograd_nodes(loss)
     leaves = [node.variable for node in nodes if hasattr(node, "variable")]
     if all(isinstance(leaf, FakeTensor) for leaf in leaves):

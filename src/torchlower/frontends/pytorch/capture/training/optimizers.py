@@ -68,9 +68,14 @@ def _runs_hooks_last(optimizer: Optimizer) -> bool:
     return replaced_step(optimizer) is None and getattr(type(optimizer).step, "hooked", False)
 
 
+def note_step(optimizer: Optimizer) -> None:
+    """Or a scheduler warns that it was stepped first."""
+    optimizer._opt_called = True
+
+
 def finish_step(optimizer: Optimizer) -> None:
     """Post-step hooks that come last are left out of the trace, so that they see real values and may do anything."""
-    optimizer._opt_called = True  # or a scheduler warns that it was stepped first
+    note_step(optimizer)
     if _runs_hooks_last(optimizer):
         for hook in (*optimizer._optimizer_step_post_hooks.values(), *_global_optimizer_post_hooks.values()):
             hook(optimizer, (optimizer,), {})

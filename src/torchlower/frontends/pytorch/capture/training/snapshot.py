@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from torchlower.frontends.pytorch.capture.training.python.views import VALUES
 _traits = operator.attrgetter("shape", "dtype", "is_cpu", "requires_grad")
 hooks_of = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
+Accumulate = Callable[[Iterable[torch.Tensor]], dict[torch.Tensor, torch.Tensor]]
+
 
 class Snapshot:
     """Two snapshots with equal `layout`s can run the same program, each on its own `tensors`.
@@ -20,7 +22,10 @@ class Snapshot:
     `anchors` lists those tensors and the containers that hold them, each at a position that the layout decides.
     """
 
-    def __init__(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(
+        self, model: torch.nn.Module, optimizer: torch.optim.Optimizer, accumulate: Accumulate | None = None
+    ) -> None:
+        """`accumulate` gives the tensors in which gradients outlive a program, by parameter."""
         self._optimizer = optimizer
         self.modules = {f"{path}." if path else "": module for path, module in model.named_modules()}
         self.tensors: dict[str, torch.Tensor] = {}
@@ -41,6 +46,9 @@ class Snapshot:
                 containers += self._note_state(self.name_of(parameter), parameter)
         for key in (key for key in self.states if id(key) not in self._names):
             containers += self._note_state(str(id(key) if isinstance(key, torch.Tensor) else key), key)
+        self.gradients = accumulate(self.tensors.values()) if accumulate else {}
+        for parameter, gradient in self.gradients.items():
+            self._note(f"{self.name_of(parameter)}.grad", gradient)
         self.anchors = [*self.tensors.values(), *self._tables, *containers]
         self._trained = [tensor for tensor in self.tensors.values() if tensor.requires_grad]
         self._states = [state for state in optimizer.state.values() if isinstance(state, dict)]

@@ -1,12 +1,15 @@
 """The function that is traced: one turn of the eager training loop, on the user's own objects."""
 
+import contextlib
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.modules import module as nn_module
+from torch.nn.parallel import DistributedDataParallel
 
 from torchlower import trees
 from torchlower.errors import UnsupportedError
@@ -26,6 +29,8 @@ from torchlower.frontends.pytorch.capture.training.tracer import record_users_li
 
 _GLOBAL_HOOKS = [f"_global_{kind}_hooks" for kind in ("forward", "forward_pre", "backward", "backward_pre")]
 
+GRADIENT_SCALE = "gradient_scale"  # the number that turns what a group of calls has accumulated into a mean
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -36,11 +41,22 @@ class Recipe:
     loss_fn: Callable[..., Any]
     max_grad_norm: float | None = None
     before_update: Callable[[torch.nn.Module], object] | None = None
+    accumulate: int = 1
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The part of the step that one program does. Where it is not both, gradients pass through accumulators."""
+
+    has_backward: bool = True
+    has_update: bool = True
+    received: frozenset[str] = frozenset()  # for an update alone, the names of the parameters that have a gradient
 
 
 @dataclass
 class Step:
     recipe: Recipe
+    stage: Stage
     snapshot: Snapshot
     resident: Mapping[str, torch.Tensor]
     numbers: Mapping[str, torch.Tensor]
@@ -52,7 +68,7 @@ class Step:
         self._values = {name: float(number) for name, number in self.numbers.items()}
         self._dtype = next((number.dtype for number in self.numbers.values()), torch.float64)
 
-    def run(self, *fakes: torch.Tensor) -> tuple[Any, ...]:
+    def run(self, *fakes: Any) -> tuple[Any, ...]:
         record_users_lines(self.draws.note)
         remaining = iter(fakes)
         self._fakes = FakeTensors([(tensor, next(remaining)) for tensor in self.resident.values()])
@@ -64,12 +80,17 @@ class Step:
         for at, group in enumerate(self.recipe.optimizer.param_groups):
             map_options(at, group, options.__setitem__)
         self._numbers.tensor_options = {id(numbers[name]) for name, x in options.items() if torch.is_tensor(x)}
-        self._watch = watch = Watch(dict(self._fakes.by_id), _refuse_data_parallel)
+        self._watch = watch = Watch(dict(self._fakes.by_id), self._refuse_data_parallel)
         with watch.undoing():
             self._watch_roots(numbers, arguments, [*containers, *objects])
             checks = [self._shadow(name, tensor) for name, tensor in self.resident.items()]
+            self._give_gradients(numbers)
             with self._numbers, self._fakes, following(watch):
-                result = self._take_step(arguments)
+                result = self._run_backward(arguments) if self.stage.has_backward else None
+                if self.stage.has_update:
+                    self._update()
+            if not self.stage.has_update:
+                self._keep_gradients()
             for check in checks:
                 check()
             replaced = self._settle_writes([*self.snapshot.anchors, *containers], objects)
@@ -78,9 +99,11 @@ class Step:
         computed = self.effects.computed
         self.effects.numbers = [at for at, value in enumerate(computed) if self._numbers.is_number(value)]
         self.outputs = trees.flatten((result, computed) if computed else result, leaves)
-        leaves = [x.clone() if isinstance(x, torch.Tensor) and replaced else x for x in map(self._fakes.of, leaves)]
+        assigned = self._fakes.assignments(self._name_of)
+        overwrites = bool(replaced or assigned)
+        leaves = [x.clone() if isinstance(x, torch.Tensor) and overwrites else x for x in map(self._fakes.of, leaves)]
         overwrite(replaced)
-        overwrite(self._fakes.assignments(self._name_of))
+        overwrite(assigned)
         return tuple(leaves)
 
     def _watch_roots(self, numbers: Mapping[str, torch.Tensor], arguments: Mapping[str, Any], parts: list[Any]) -> None:
@@ -89,6 +112,8 @@ class Step:
             watch.root(f"model.{prefix}"[:-1], module)
             tensors = [name for name, value in vars(module).items() if isinstance(value, torch.Tensor)]
             watch.name_attributes([(name, READ) for name in tensors], module)
+        if isinstance(recipe.model, DistributedDataParallel):  # its caller communicates, between the programs
+            watch.show(recipe.model, "attributes", "forward", recipe.model.module)
         optimizers.watch_optimizer(watch, recipe.optimizer, self.snapshot.states, numbers)
         for name in _GLOBAL_HOOKS:
             watch.root("the global module hooks", getattr(nn_module, name))
@@ -124,13 +149,47 @@ class Step:
 
         return check
 
-    def _take_step(self, arguments: Mapping[str, Any]) -> Any:
+    def _give_gradients(self, numbers: Mapping[str, torch.Tensor]) -> None:
+        """Autograd then adds to an accumulator in place, and so writes only those that get a gradient."""
+        for parameter, accumulator in self.snapshot.gradients.items():
+            fake, total = self._fakes.of([parameter, accumulator])
+            if self.stage.has_backward:
+                fake.grad = total
+            elif self.snapshot.name_of(parameter) in self.stage.received:
+                fake.grad = (total * numbers[GRADIENT_SCALE]).to(total.dtype)
+                total.zero_()
+        if not self.stage.has_backward:
+            self._fakes.on_gradient = self._refuse_unkept_gradient
+
+    def _refuse_unkept_gradient(self, tensor: torch.Tensor) -> None:
+        real = self._fakes.real_of.get(id(tensor), tensor)
+        if tensor.requires_grad and not isinstance(real, FakeTensor) and real not in self.snapshot.gradients:
+            raise UnsupportedError(
+                "the update reads the gradient of a tensor that is a parameter of neither the model nor the "
+                "optimizer, and only theirs are kept for it"
+            )
+
+    def _keep_gradients(self) -> None:
+        for parameter, accumulator in self.snapshot.gradients.items():
+            fake, total = self._fakes.of([parameter, accumulator])
+            if fake.grad is None:
+                name = self.snapshot.name_of(parameter)
+                raise UnsupportedError(f"the step clears the gradient of '{name}' before the update; leave that to it")
+            if fake.grad is not total:
+                total.copy_(fake.grad.detach())
+
+    def _run_backward(self, arguments: Mapping[str, Any]) -> Any:
         recipe, positional = self.recipe, self.batch.positional
         keywords = {name: value for name, value in arguments.items() if name not in positional}
         result = recipe.loss_fn(recipe.model, *[arguments[name] for name in positional], **keywords)
-        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-            with torch.autograd.set_multithreading_enabled(False):  # another thread's hooks would go unwatched
-                backward(result[0] if isinstance(result, tuple | list) and result else result, self._fakes.by_id)
+        loss = result[0] if isinstance(result, tuple | list) and result else result
+        with _without_autocast(), torch.autograd.set_multithreading_enabled(False):  # or hooks would go unwatched
+            backward(loss, self._fakes.by_id, recipe.accumulate)
+        return result
+
+    def _update(self) -> None:
+        recipe = self.recipe
+        with _without_autocast():
             if recipe.before_update is not None:
                 with torch.no_grad():
                     recipe.before_update(recipe.model)
@@ -139,7 +198,6 @@ class Step:
                 torch.nn.utils.clip_grad_norm_(parameters, recipe.max_grad_norm, foreach=False)
             self._numbers.is_updating = True
             optimizers.update(recipe.optimizer)
-        return result
 
     def _settle_writes(self, anchors: Sequence[Any], objects: Sequence[Any]) -> list[tuple[str, torch.Tensor, Any]]:
         """Makes the guards and the effects, and returns the assignments that become writes to the old tensors."""
@@ -189,10 +247,18 @@ class Step:
             return None
         return next((name for name, each in self.resident.items() if each is real), "a tensor outside the model")
 
+    def _refuse_data_parallel(self, value: Any) -> None:
+        kinds = {kind.__name__ for kind in type(value).__mro__}
+        if "FullyShardedDataParallel" in kinds:
+            remedy = "give train_step the module inside, with sharding="
+        elif "DistributedDataParallel" in kinds and value is not self.recipe.model:
+            remedy = "give train_step that very module as its model"
+        else:
+            return
+        raise UnsupportedError(f"{type(value).__name__} averages gradients where a trace cannot see it; {remedy}")
 
-def _refuse_data_parallel(value: Any) -> None:
-    if any(kind.__name__ in ("DistributedDataParallel", "FullyShardedDataParallel") for kind in type(value).__mro__):
-        raise UnsupportedError(
-            f"{type(value).__name__} averages gradients where a trace cannot see it; "
-            "give train_step the module inside, with sharding="
-        )
+
+@contextlib.contextmanager
+def _without_autocast() -> Iterator[None]:
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        yield

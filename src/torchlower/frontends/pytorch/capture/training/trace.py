@@ -3,13 +3,13 @@
 import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from torchlower.errors import Location, LoweringError, Problem, UnsupportedError
 from torchlower.frontends.pytorch.capture.gpu import without_gpu_kernels
@@ -19,14 +19,14 @@ from torchlower.frontends.pytorch.capture.locations import users_line
 from torchlower.frontends.pytorch.capture.meta import derived_buffers
 from torchlower.frontends.pytorch.capture.program import Program, Source, assemble, call_signature
 from torchlower.frontends.pytorch.capture.recorder import TRACING_LOCK
-from torchlower.frontends.pytorch.capture.sizes import Sizes
 from torchlower.frontends.pytorch.capture.training.batch import Batch
 from torchlower.frontends.pytorch.capture.training.draws import Draws
 from torchlower.frontends.pytorch.capture.training.hyperparameters import Guard
 from torchlower.frontends.pytorch.capture.training.python.effects import Effects
 from torchlower.frontends.pytorch.capture.training.python.guards import Guards
 from torchlower.frontends.pytorch.capture.training.snapshot import Snapshot
-from torchlower.frontends.pytorch.capture.training.step import Recipe, Step
+from torchlower.frontends.pytorch.capture.training.step import Recipe, Stage, Step
+from torchlower.frontends.pytorch.capture.training.symbols import Symbols
 from torchlower.frontends.pytorch.capture.training.tracer import admitting_nested_compiles
 from torchlower.tensors import home_device, lacks_values
 
@@ -39,26 +39,39 @@ class TracedStep:
     branches: frozenset[Guard]
     guards: Guards
     effects: Effects
+    is_dynamic: bool  # whether the batch has sizes that were declared dynamic, even if the trace has fixed them
 
 
 def trace_step(
-    recipe: Recipe, snapshot: Snapshot, numbers: Mapping[str, torch.Tensor], batch: Batch, is_portable: bool
+    recipe: Recipe,
+    stage: Stage,
+    snapshot: Snapshot,
+    numbers: Mapping[str, torch.Tensor],
+    batch: Batch,
+    is_portable: bool,
+    fixes_ones: bool,
 ) -> TracedStep:
     """`numbers` has the hyperparameters by slot name. A portable step runs without Python, and so without effects."""
     derived, resident = derived_buffers(recipe.model), snapshot.with_attributes()
     sources = [Source("resident", name, derived.get(id(x), x), True) for name, x in {**resident, **numbers}.items()]
-    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
+    symbols = Symbols(batch, fixes_ones)
+    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=symbols.shape_env, static_shapes=True)
     try:
         with TRACING_LOCK, torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
             draws = Draws()
-            step = Step(recipe, snapshot, resident, numbers, batch, draws, is_portable)
+            step = Step(recipe, stage, snapshot, resident, numbers, batch, draws, is_portable)
             with mode:
-                fakes = [_fake(s.name, s.value, True) for s in sources]
-                fakes += [_fake(name, leaf, False) for name, leaf in zip(batch.names(), batch.leaves, strict=True)]
+                fakes: list[Any] = [_fake(s.name, s.value, s.value.shape, True) for s in sources]
+                for name, x, axes in zip(batch.names(), batch.leaves, batch.axes, strict=True):
+                    is_number = isinstance(x, int)
+                    fakes += [
+                        symbols.number(x, axes[0]) if is_number else _fake(name, x, symbols.shape(x, axes), False)
+                    ]
             with (
                 enable_python_dispatcher(),
                 admitting_nested_compiles(),
                 without_gpu_kernels(fakes),
+                symbols.tracing(),
                 grouped_products_in_any_float(),
             ):
                 module = make_fx(step.run, tracing_mode="fake", _allow_non_fake_inputs=True)(*fakes)
@@ -74,15 +87,17 @@ def trace_step(
             graph.erase_node(node)
     sources += [Source("input", name) for name in batch.names()]
     sources += _lift_outside_tensors(graph, sources, mode)
-    call = call_signature(batch.inputs, batch.positional, step.outputs, ())
-    return TracedStep(assemble(graph, sources, call, Sizes(), "external"), step.branches, step.guards, step.effects)
+    sizes, requirements = symbols.settle()
+    call = call_signature(batch.inputs, batch.positional, step.outputs, requirements)
+    program = assemble(graph, sources, call, sizes, "external")
+    return TracedStep(program, step.branches, step.guards, step.effects, any(batch.axes))
 
 
-def _fake(name: str, tensor: torch.Tensor, is_resident: bool) -> torch.Tensor:
+def _fake(name: str, tensor: torch.Tensor, shape: Sequence[Any], is_resident: bool) -> torch.Tensor:
     wraps = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and not lacks_values(tensor)
     if tensor.layout != torch.strided or wraps:
         raise UnsupportedError(f"'{name}' is a sparse tensor or a subclass that wraps others; only dense ones train")
-    fake = torch.empty(tensor.shape, dtype=tensor.dtype, device=home_device(tensor))
+    fake = torch.empty(shape, dtype=tensor.dtype, device=home_device(tensor))
     if isinstance(tensor, torch.nn.Parameter) and is_resident:
         return torch.nn.Parameter(fake, tensor.requires_grad)
     return fake.requires_grad_(tensor.requires_grad and tensor.is_leaf)
