@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from torchlower.collector import collecting_rarely
 from torchlower.driver.assertions import Guard, separate_assertions
 from torchlower.driver.boundary import adapt, after_checks, on_own_devices, raising_failures
 from torchlower.driver.frontend import Function
@@ -35,6 +36,7 @@ class Compiler:
     def code(self, symbols: Symbols) -> Code:
         raise NotImplementedError
 
+    @collecting_rarely()
     def __call__(self, symbols: Symbols) -> Loaded:
         code, signature, guard = self.code(symbols), self._signature, self._guard
         executable = self._engine.executable(code)

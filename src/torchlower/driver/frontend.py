@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from torchlower.collector import collecting_rarely
 from torchlower.driver.decomposition import for_rules
 from torchlower.dump import dump
 from torchlower.errors import LoweringError, reported_as
@@ -35,6 +36,7 @@ class Function:
     tensors: Mapping[str, torch.Tensor] = field(default_factory=dict)  # its weights and state, by slot name
 
 
+@collecting_rarely()
 def capture(
     model: Any,
     args: Any = (),

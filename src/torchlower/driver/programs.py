@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from torchlower.collector import collecting_rarely
 from torchlower.driver import decomposition
 from torchlower.driver.assertions import Guard, guard_on_host
 from torchlower.driver.compiler import GraphCompiler, TextCompiler
@@ -26,6 +27,7 @@ from torchlower.serialization.record import Entry, ModuleRecord
 from torchlower.targets.target import Target, get_target
 
 
+@collecting_rarely()
 def make_module(programs: Mapping[str, Program], options: CompileOptions) -> Module:
     """A function for each program. A failure is reported."""
     for program in programs.values():
@@ -34,6 +36,7 @@ def make_module(programs: Mapping[str, Program], options: CompileOptions) -> Mod
         return lower_programs(programs, options)
 
 
+@collecting_rarely()
 def make_callable(program: Program, options: CompileOptions) -> CompiledFunction:
     """A failure is reported."""
     with reporting(options, program):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from torchlower.collector import collect_if_grown
 from torchlower.dump import dump
 from torchlower.errors import LoweringError, UnsupportedError
 from torchlower.ir import Graph, Node, Value
@@ -32,7 +33,10 @@ class Pass:
         """Gives each node to the first rule that takes it."""
 
         def rule(node: Node, operands: list[Value]) -> Replacement:
-            return next((result for each in rules if (result := each(node, operands)) is not None), None)
+            for each in rules:
+                if (result := each(node, operands)) is not None:
+                    return result
+            return None
 
         return Pass(name, functools.partial(rewrite, rule=rule, stage=stage))
 
@@ -50,6 +54,7 @@ def run_pipeline(pipeline: Iterable[Callable[[Graph], Graph]], graph: Graph) -> 
         graph = step(graph)
         if not isinstance(graph, Graph):
             raise LoweringError(f"the pass '{name_of(step)}' must give a graph, but gave {graph!r}", "passes")
+        collect_if_grown()
         dump(name_of(step), "ir", graph.__str__)
         if verifies:
             _verify_after(name_of(step), graph)

@@ -1,0 +1,68 @@
+"""Keeps Python's cyclic garbage collector from walking the whole heap again and again while a program compiles.
+
+A compilation makes millions of objects that live to its end, which is what sets off full collections. So only young
+objects are collected, and the old ones when memory has grown, since a dead graph may hold copies of weights.
+"""
+
+import gc
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_YOUNG_ONLY = (50_000, 2**30)
+_TOLERATED_GROWTH = 256 << 20  # bytes
+
+
+class _Restraint:
+    """One for the process, as the collector's settings are."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # a finalizer may compile
+        self._holders = 0
+        self._thresholds: tuple[int, int] | None = None  # the user's, while ours are set
+        self._peak = 0
+
+    def hold(self) -> None:
+        with self._lock:
+            self._holders += 1
+            young, middle, _ = gc.get_threshold()
+            if self._holders == 1 and gc.isenabled() and young and (peak := _peak_memory()):
+                self._thresholds, self._peak = (young, middle), peak
+                gc.set_threshold(*_YOUNG_ONLY)
+
+    def release(self) -> None:
+        with self._lock:
+            self._holders -= 1
+            if not self._holders and self._thresholds:
+                if gc.get_threshold()[:2] == _YOUNG_ONLY:  # or else the user has chosen others since
+                    gc.set_threshold(*self._thresholds)
+                self._thresholds = None
+
+    def collect_if_grown(self) -> None:
+        if self._thresholds and gc.isenabled() and (peak := _peak_memory()) > self._peak + _TOLERATED_GROWTH:
+            self._peak = peak
+            gc.collect()
+
+
+def _peak_memory() -> int:
+    """In bytes, or 0 where the system does not tell."""
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+_RESTRAINT = _Restraint()
+collect_if_grown = _RESTRAINT.collect_if_grown
+
+
+@contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """For the length of a compilation. It nests, and threads may overlap."""
+    _RESTRAINT.hold()
+    try:
+        yield
+    finally:
+        _RESTRAINT.release()
