@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import operator
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
@@ -13,10 +14,11 @@ from torch.utils import _pytree as pytree
 
 from torchlower.errors import LoweringError, Problem
 from torchlower.frontends.pytorch.capture import mutating
-from torchlower.frontends.pytorch.capture.graphs import aten, copy_node, outputs, placeholders, subgraph
-from torchlower.frontends.pytorch.capture.locations import locate
+from torchlower.frontends.pytorch.capture.graphs import add_node, aten, copy_node, outputs, placeholders, subgraph
+from torchlower.frontends.pytorch.capture.locations import derived, locate
 from torchlower.frontends.pytorch.capture.operators import named_arguments
 from torchlower.frontends.pytorch.capture.recorder import Recorder, shape_env_of
+from torchlower.frontends.pytorch.capture.whole_writes import WITHOUT_WRITE, is_written_whole
 
 # Their schemas do not admit that they update running statistics.
 _NORMS = {aten.batch_norm, aten.native_batch_norm, aten._batch_norm_impl_index, aten.instance_norm}
@@ -33,26 +35,33 @@ def _is_its_input(node: fx.Node) -> bool:
     return not given["train"] or given["p"] == 0
 
 
+def _leaves(value: Any) -> list[Any]:
+    return [value] if isinstance(value, fx.Node | torch.Tensor) else pytree.tree_leaves(value)
+
+
+@functools.cache
+def _may_return_alias(target: torch._ops.OpOverload) -> bool:
+    return any(result.alias_info for result in target._schema.returns)
+
+
 def _written(node: fx.Node) -> list[fx.Node]:
     if not isinstance(node.target, torch._ops.OpOverload):
         return []
-    schema = node.target._schema
     if node.target.overloadpacket in _NORMS:
         given = named_arguments(node)
         names = ["running_mean", "running_var"] if given.get("training", given.get("use_input_stats")) else []
-    elif schema.is_mutable:
+    elif names := mutating.written_names(node.target):
         given = named_arguments(node)
-        names = [argument.name for argument in schema.arguments if argument.is_write]
     else:
         return []
-    return [leaf for name in names for leaf in pytree.tree_leaves(given[name]) if isinstance(leaf, fx.Node)]
+    return [leaf for name in names for leaf in _leaves(given[name]) if isinstance(leaf, fx.Node)]
 
 
 def _aliases(node: fx.Node) -> list[Hashable]:
     """Nodes and storages that the node's result may share memory with."""
-    values = [value for value in pytree.tree_leaves(node.meta.get("val")) if isinstance(value, torch.Tensor)]
+    values = [value for value in _leaves(node.meta.get("val")) if isinstance(value, torch.Tensor)]
     if isinstance(node.target, torch._ops.OpOverload):
-        if _is_its_input(node) or any(result.alias_info for result in node.target._schema.returns):
+        if _is_its_input(node) or _may_return_alias(node.target):
             return _written(node) or node.all_input_nodes[:1]
     elif node.target is operator.getitem:
         return node.all_input_nodes[:1] if _is_view_list(node.args[0]) else _storages(values)
@@ -72,23 +81,49 @@ def _is_view_list(node: fx.Node) -> bool:
     )
 
 
-def _affected(graph: fx.Graph) -> set[fx.Node]:
-    """The in-place operations, and all that may share memory with what they write."""
-    pending: list[Hashable] = [n for node in graph.nodes if (written := _written(node)) for n in (node, *written)]
-    if not pending:
-        return set()
+def _affected(graph: fx.Graph) -> tuple[set[fx.Node], dict[fx.Node, fx.Node]]:
+    """The in-place operations that need a replay, with all that may share memory with what they write.
+
+    For each of the others, also the node that made the tensor which it writes.
+    """
+    writes = {node: written for node in graph.nodes if (written := _written(node))}
+    if not writes:
+        return set(), {}
+    order = {node: at for at, node in enumerate(graph.nodes)}
+    groups = _sharing_memory(graph, [n for node, written in writes.items() for n in (node, *written)])
+    writers: dict[frozenset[fx.Node], list[fx.Node]] = {}
+    for node, written in writes.items():
+        for group in {groups[each] for each in (node, *written)}:
+            writers.setdefault(group, []).append(node)
+    affected: set[fx.Node] = set()
+    roots: dict[fx.Node, fx.Node] = {}
+    for group, nodes in writers.items():
+        if is_written_whole(group, nodes, order) and not any(map(_always_replayed, group)):
+            roots.update(dict.fromkeys(nodes, nodes[0].args[0]))
+        else:
+            affected |= group
+    return affected, roots
+
+
+def _sharing_memory(graph: fx.Graph, starts: list[fx.Node]) -> dict[fx.Node, frozenset[fx.Node]]:
+    """For each of the given nodes, all that may share memory with it."""
     neighbours: dict[Hashable, list[Hashable]] = {}
     for node in graph.nodes:
         values = [node.meta["val"]] if isinstance(node.meta.get("val"), torch.Tensor) else []
         for other in [*_aliases(node), *_storages(values)]:
             neighbours.setdefault(node, []).append(other)
             neighbours.setdefault(other, []).append(node)
-    reached = set(pending)
-    while pending:
-        fresh = set(neighbours.get(pending.pop(), ())) - reached
-        reached |= fresh
-        pending += fresh
-    return {node for node in reached if isinstance(node, fx.Node)}
+    groups: dict[fx.Node, frozenset[fx.Node]] = {}
+    for start in (start for start in starts if start not in groups):
+        pending: list[Hashable] = [start]
+        reached = set(pending)
+        while pending:
+            fresh = set(neighbours.get(pending.pop(), ())) - reached
+            reached |= fresh
+            pending += fresh
+        group = frozenset(node for node in reached if isinstance(node, fx.Node))
+        groups.update(dict.fromkeys(group, group))
+    return groups
 
 
 def _starts_memory(node: fx.Node, affected: set[fx.Node]) -> bool:
@@ -97,7 +132,7 @@ def _starts_memory(node: fx.Node, affected: set[fx.Node]) -> bool:
         return node.op != "call_function"
     own = {*_aliases(node), *_storages([v for v in [node.meta.get("val")] if isinstance(v, torch.Tensor)])}
     for source in node.all_input_nodes:
-        tensors = [value for value in pytree.tree_leaves(source.meta.get("val")) if isinstance(value, torch.Tensor)]
+        tensors = [value for value in _leaves(source.meta.get("val")) if isinstance(value, torch.Tensor)]
         if source in affected and not own.isdisjoint([source, *_storages(tensors)]):
             return False
     return True
@@ -145,16 +180,19 @@ def functionalize(graph: fx.Graph) -> tuple[fx.Graph, list[int]]:
             if written:
                 problem = Problem("a branch or loop body writes to its operands", locate(next(iter(node.users))))
                 raise LoweringError([problem], "functionalize")
-    affected = _affected(graph)
-    if not affected and not any(map(_always_replayed, graph.nodes)):
+    affected, roots = _affected(graph)
+    if not affected and not roots and not any(map(_always_replayed, graph.nodes)):
         return graph, []
-    replay = _Replay(graph)
+    replay = _Replay(graph, roots)
     for node in graph.nodes:
-        if _always_replayed(node) or (node in affected and not _starts_memory(node, affected)):
+        if node in roots:
+            replay.renew(node)
+        elif _always_replayed(node) or (node in affected and not _starts_memory(node, affected)):
             replay.run(node)
         elif node.op != "output":
             replay.copy(node)
     results = [replay.node(result) if isinstance(result, fx.Node) else result for result in outputs(graph)]
+    affected.update(roots.values())
     final = {i: replay.node(node) for i, node in enumerate(placeholders(graph)) if node in affected}
     arguments = placeholders(replay.graph)
     changed = {i: node for i, node in final.items() if node is not arguments[i]}
@@ -163,13 +201,27 @@ def functionalize(graph: fx.Graph) -> tuple[fx.Graph, list[int]]:
 
 
 class _Replay:
-    def __init__(self, source: fx.Graph) -> None:
+    def __init__(self, source: fx.Graph, roots: Mapping[fx.Node, fx.Node]) -> None:
         self.graph = fx.Graph()
         self._recorder = Recorder(self.graph, shape_env_of(source))
         self._copies: dict[fx.Node, Any] = {}
         self._values: dict[fx.Node, Any] = {}
+        self._roots = roots
+        self._last_writers: dict[fx.Node, fx.Node] = {}  # by root
+
+    def _latest(self, old: fx.Node) -> fx.Node:
+        return self._last_writers.get(self._roots.get(old, old), old)
+
+    def renew(self, old: fx.Node) -> None:
+        """Makes a new tensor in place of writing the whole of one."""
+        target = WITHOUT_WRITE[old.target]
+        args, kwargs = fx.map_arg((old.args, old.kwargs), self.node)
+        new = add_node(self.graph, "call_function", target, args, kwargs, target.overloadpacket.__name__)
+        new.meta.update(val=old.meta["val"], location=derived(locate(old), target))
+        self._copies[old], self._last_writers[self._roots[old]] = new, old
 
     def node(self, old: fx.Node) -> Any:
+        old = self._latest(old)
         if old not in self._values:
             return self._copies[old]
         with self._recorder.recording(dataclasses.replace(locate(old), calls=None)):
@@ -182,6 +234,7 @@ class _Replay:
             self._copies[old] = copy_node(self.graph, old, self.node)
 
     def _value(self, old: fx.Node) -> Any:
+        old = self._latest(old)
         if old not in self._values:
             copy = self._copies[old]
             self._values[old] = self._recorder.fake(copy) if isinstance(copy, fx.Node) else copy

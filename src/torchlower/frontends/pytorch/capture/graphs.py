@@ -42,12 +42,20 @@ def walk(graph: fx.Graph) -> Iterator[fx.Node]:
             yield from walk(inner)
 
 
+def add_node(graph: fx.Graph, kind: str, target: Any, args: Any, kwargs: Any, name: str) -> fx.Node:
+    """Given the arguments, `create_node` would spend most of its time searching them for something to warn of."""
+    node = graph.create_node(kind, target, None, None, name)
+    if args or kwargs:
+        node._update_args_kwargs(args, kwargs)
+    return node
+
+
 def copy_node(graph: fx.Graph, node: fx.Node, lookup: Callable[[fx.Node], Any]) -> Any:
     """Copies a node, or picks the item directly where the node indexes results that are already apart."""
     args, kwargs = fx.map_arg((node.args, node.kwargs), lookup)
     if node.target is operator.getitem and isinstance(args[0], tuple | list):
         return args[0][args[1]]
-    copy = graph.create_node(node.op, ORIGINALS.get(node.target, node.target), args, kwargs, node.name)
+    copy = add_node(graph, node.op, ORIGINALS.get(node.target, node.target), args, kwargs, node.name)
     copy.meta = {key: node.meta[key] for key in _KEPT_META if key in node.meta}
     copy.meta["location"] = locate(node)
     return copy

@@ -1,5 +1,6 @@
 """Finds the user's line for a node."""
 
+import dataclasses
 import functools
 import linecache
 import os
@@ -62,6 +63,13 @@ def operator_name(target: object) -> str:
     if isinstance(target, torch._ops.OpOverload):
         return str(ORIGINALS.get(target, target))
     return str(getattr(target, "__name__", target))
+
+
+def derived(location: Location, target: object) -> Location:
+    """The location of an operator that stands for the one at `location`, or for a part of it."""
+    operator, origin = operator_name(target), location.operator.rpartition(" from ")[2].rstrip(")")
+    name = operator if origin in ("", operator) else f"{operator} (from {origin})"
+    return dataclasses.replace(location, operator=name)
 
 
 def locate(node: fx.Node) -> Location:

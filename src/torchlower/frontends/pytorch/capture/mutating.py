@@ -4,6 +4,7 @@ In a functional graph, a call of one writes nothing. Its results are the operato
 tensor that it would have written, in the order of the schema.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -28,6 +29,7 @@ def is_users_writer(target: object) -> bool:
     return bool(target._schema.is_mutable) and not target._can_decompose()
 
 
+@functools.cache
 def written_names(target: OpOverload) -> list[str]:
     return [argument.name for argument in target._schema.arguments if argument.is_write]
 

@@ -96,10 +96,12 @@ def _merge_tied(graph: fx.Graph, sources: Sequence[Source]) -> None:
 def _refuse_shared_writes(sources: Sequence[Source], nodes: Sequence[fx.Node], written: Sequence[int]) -> None:
     used = [(i, s) for i, s in enumerate(sources) if s.kind == "resident" and nodes[i].users]
     resident = [(i, s) for i, s in used if not lacks_values(s.value)]
+    owners: dict[int, list[int]] = {}
+    for position, source in resident if written else ():
+        owners.setdefault(source.value.untyped_storage().data_ptr(), []).append(position)
     for position, source in resident:
-        for other_position, other in resident if position in written and source.value.numel() else ():
-            same = other.value.untyped_storage().data_ptr() == source.value.untyped_storage().data_ptr()
-            if same and other_position != position:
+        if position in written and source.value.numel():
+            for other in (sources[i] for i in owners[source.value.untyped_storage().data_ptr()] if i != position):
                 reason = f"the program writes '{source.name}', which shares memory with '{other.name}'; clone one"
                 raise LoweringError(reason, "capture")
 

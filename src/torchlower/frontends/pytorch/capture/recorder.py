@@ -24,7 +24,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from torchlower.errors import Location
 from torchlower.frontends.pytorch.capture.graphs import constant_node
-from torchlower.frontends.pytorch.capture.locations import operator_name
+from torchlower.frontends.pytorch.capture.locations import derived, operator_name
+from torchlower.frontends.pytorch.capture.repeated_calls import shorten_repeated_calls
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -88,9 +89,7 @@ class _Tracer(proxy_tensor._GraphAppendingTracerEx):
         self, kind: str, target: Any, args: Any, kwargs: Any, name: Any = None, type_expr: Any = None
     ) -> Any:
         node = self.graph.create_node(kind, target, args, kwargs, name)
-        operator, origin = operator_name(target), self.location.operator.rpartition(" from ")[2].rstrip(")")
-        name = operator if origin in ("", operator) else f"{operator} (from {origin})"
-        node.meta["location"] = dataclasses.replace(self.location, operator=name)
+        node.meta["location"] = derived(self.location, target)
         return node
 
 
@@ -114,6 +113,7 @@ class Recorder:
         self._fake_mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=self._shape_env)
         self._tracer = _Tracer(graph)
         self._proxy_mode = proxy_tensor.ProxyTorchDispatchMode(self._tracer, tracing_mode="real")
+        shorten_repeated_calls(self._proxy_mode)
         self._functional_mode = _FunctionalMode()
 
     @property

@@ -1,11 +1,12 @@
 """Lets an optimizer's own code run with tensors where it expects numbers, so that a schedule needs no new trace."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 
 from torchlower.errors import UnsupportedError
@@ -16,6 +17,7 @@ _REAL_VALUED = {"lr", "momentum", "dampening", "weight_decay", "lr_decay", "eps"
 _COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _TO_PYTHON: dict[str, Callable[..., Any]] = {"bool": bool, "float": float, "int": int, "format": format}
 _AUGMENTED = {"__iadd__": "add", "__isub__": "sub", "__imul__": "mul", "__idiv__": "div", "__ipow__": "pow"}
+_ARITHMETIC = {side + name for name in ("add", "sub", "mul", "div", "truediv", "pow", "neg") for side in ("", "r")}
 _SCALAR_KEYWORDS = ("alpha", "beta", "value")
 _SCALED: dict[str, tuple[str, Callable[..., torch.Tensor]]] = {
     "add": ("alpha", lambda scale, x, y: x + scale * y),
@@ -75,6 +77,7 @@ class NumbersAsTensors(TorchFunctionMode):
         self.tensor_options: set[int] = set()  # by id, those that are tensors in eager too
         self._numbers = {id(x): _Number(x, values[name], frozenset([name]), True) for name, x in fakes.items()}
         self._values, self._dtype = values, dtype
+        self._computed: dict[Hashable, torch.Tensor] = {}
 
     def is_number(self, value: Any) -> bool:
         return id(value) in self._numbers
@@ -103,7 +106,8 @@ class NumbersAsTensors(TorchFunctionMode):
             return args[0] if number else self._note(_Number(args[0].reshape(()).to(self._dtype, copy=True)))
         tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
         if number is not None and all(map(self.is_number, tensors)) and not action.endswith("like"):
-            return self._derived(function, args, kwargs, [self._numbers[id(x)] for x in tensors])
+            derive = self._derived_once if action in _ARITHMETIC and self.is_updating else self._derived
+            return derive(function, args, kwargs, [self._numbers[id(x)] for x in tensors])
         if action in _SCALED and not spelling.startswith("_"):
             keyword, formula = _SCALED[action]
             scale, operands = (
@@ -122,6 +126,17 @@ class NumbersAsTensors(TorchFunctionMode):
 
     def _note(self, number: _Number) -> torch.Tensor:
         return self._numbers.setdefault(id(number.tensor), number).tensor
+
+    def _derived_once(self, function: Any, args: Any, kwargs: Any, operands: list[_Number]) -> Any:
+        """An optimizer computes `1 - beta` for each parameter. In eager it is a number, which nothing can write to."""
+        is_known = all(operand.value is not None for operand in operands)
+        are_numbers = all(self.is_number(x) or type(x) in (int, float) for x in args)
+        if kwargs or self.tensor_options or not (is_known and are_numbers):
+            return self._derived(function, args, kwargs, operands)
+        key = (get_proxy_mode(), function, *(id(x) if self.is_number(x) else repr(x) for x in args))
+        if key not in self._computed:
+            self._computed[key] = self._derived(function, args, kwargs, operands)
+        return self._computed[key]
 
     def _derived(self, function: Any, args: Any, kwargs: Any, operands: list[_Number]) -> Any:
         result = function(*args, **kwargs)
@@ -153,4 +168,8 @@ def _scaled(formula: Callable[..., torch.Tensor], scale: torch.Tensor, *operands
     """Like PyTorch's kernels, this computes 16-bit types in f32 and rounds once."""
     dtype = torch.result_type(*operands[:2])
     wide = torch.promote_types(dtype, torch.float32)
-    return formula(*(x.to(wide) if isinstance(x, torch.Tensor) else x for x in (scale, *operands))).to(dtype)
+    return _as(dtype, formula(*(_as(wide, x) for x in (scale, *operands))))
+
+
+def _as(dtype: torch.dtype, x: Any) -> Any:
+    return x.to(dtype) if isinstance(x, torch.Tensor) and x.dtype != dtype else x

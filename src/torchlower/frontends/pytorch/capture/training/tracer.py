@@ -3,15 +3,23 @@
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 import torch._dynamo
 from torch import fx
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental import proxy_tensor
 
 from torchlower.frontends.pytorch.capture.locations import users_frame
+from torchlower.frontends.pytorch.capture.repeated_calls import shorten_repeated_calls
+from torchlower.frontends.pytorch.capture.training.python.following import unfollowed
+
+
+def without_python_code() -> AbstractContextManager[None]:
+    """`make_fx` would write and compile Python for the graph, which nothing runs."""
+    return _use_lazy_graph_module(True)
 
 
 @contextmanager
@@ -54,8 +62,9 @@ def record_users_lines(on_node: Callable[[fx.Node, bool], None]) -> None:
             forward_lines.setdefault(torch.autograd._get_sequence_nr() - 1, line)
         else:
             line = line or forward_lines.get(origin._sequence_nr())
-        node.stack_trace = line
+        node.meta["stack_trace"] = line
         on_node(node, origin is not None)
         return node
 
     tracer.create_node = located
+    shorten_repeated_calls(proxy_tensor.get_proxy_mode(), unfollowed)

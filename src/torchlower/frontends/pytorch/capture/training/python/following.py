@@ -160,6 +160,8 @@ def following(watch: Watch) -> Iterator[None]:
 def unfollowed(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Calls a function that runs none of the user's code, at full speed."""
     hook = sys.getprofile()
+    if not callable(hook):  # there is none, or it is cProfile's
+        return function(*args, **kwargs)
     sys.setprofile(None)
     try:
         return function(*args, **kwargs)
