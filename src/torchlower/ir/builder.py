@@ -45,12 +45,13 @@ class Builder:
     def emit(
         self, op: str, operands: Iterable[Value], attrs: dict[str, Any], types: Sequence[TensorType] | None = None
     ) -> tuple[Value, ...]:
-        operands = tuple(self.local(operand) for operand in operands)
+        scope = self._scope
+        operands = tuple([operand if operand.scope is scope else self.local(operand) for operand in operands])
         if types is None:
-            inferred = TYPE_RULES[op](*(operand.type for operand in operands), **attrs)
+            inferred = TYPE_RULES[op](*[operand.type for operand in operands], **attrs)
             types = (inferred,) if isinstance(inferred, TensorType) else inferred
         node = Node(op, operands, attrs, self.location)
-        node.results = tuple(Value(type, node, self._scope) for type in types)
+        node.results = tuple([Value(type, node, scope) for type in types])
         self.graph.nodes.append(node)
         if op == "bind_size":
             self.data_symbols.add(attrs["symbol"])

@@ -117,8 +117,10 @@ class Node:
 
     def has(self, trait: Trait) -> bool:
         """Whether it has any of the given traits. A conversion from floats to integers is a jump too."""
+        if TRAITS[self.op]._value_ & trait._value_:  # the flags' own `&` is ten times slower
+            return True
         truncates = self.op == "convert" and self.operands[0].dtype.is_float and self["dtype"].is_integer
-        return bool(TRAITS[self.op] & trait) or (truncates and Trait.JUMP in trait)
+        return truncates and Trait.JUMP in trait
 
     def __getitem__(self, attribute: str) -> Any:
         return self.attrs[attribute]

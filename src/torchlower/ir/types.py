@@ -46,6 +46,8 @@ class DType(enum.Enum):
         self.is_complex = name.startswith("complex")
         self.category = 3 if self.is_complex else 2 if self.is_float else 1 if self.is_integer else 0
 
+    __hash__ = object.__hash__  # an enumeration's own is written in Python
+
     def __str__(self) -> str:
         return self.name.lower()
 

@@ -13,7 +13,7 @@ Rule: TypeAlias = Callable[[Node, list[Value]], Replacement]
 
 def copy_node(node: Node, operands: Sequence[Value], **changes: Any) -> tuple[Value, ...]:
     """Emits `node` again on other operands, and with other attributes if any are given."""
-    unchanged = not changes and all(a.type == b.type for a, b in zip(operands, node.operands, strict=True))
+    unchanged = not changes and [x.type for x in operands] == [x.type for x in node.operands]
     types = [result.type for result in node.results] if unchanged else None
     return current().emit(node.op, operands, {**node.attrs, **changes} if changes else node.attrs, types)
 
