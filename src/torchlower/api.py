@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from torchlower.collector import collecting_rarely
 from torchlower.distributed.capturing import capture_to_lower, capture_to_run
 from torchlower.distributed.placing import named_parameters
 from torchlower.driver.frontend import capture
@@ -19,6 +20,7 @@ from torchlower.runtime.likeness import Likeness
 from torchlower.sharding import Sharding
 
 
+@collecting_rarely()
 def lower(
     model: Any,
     args: Any = (),
@@ -52,6 +54,7 @@ def lower(
     return make_module(share_tensors(programs), options)
 
 
+@collecting_rarely()
 def compile(
     model: Any,
     args: Any = (),

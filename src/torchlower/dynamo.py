@@ -12,6 +12,7 @@ from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from torchlower import trees
+from torchlower.collector import collecting_rarely
 from torchlower.driver.options import options_to_run, whole_operators
 from torchlower.driver.programs import make_callable
 from torchlower.errors import LoweringError, SizeError
@@ -31,6 +32,7 @@ _OPTIONS = ("engine", "engine_options", "decompositions", "narrow_f64", "winogra
 _RECOMPILED = "a graph that lowers only at static sizes has been compiled {count} times; pad the inputs to a few shapes"
 
 
+@collecting_rarely()
 def backend(
     module: fx.GraphModule,
     examples: Sequence[Any],
@@ -57,6 +59,7 @@ def backend(
         return compiler(module, examples)
 
 
+@collecting_rarely()
 def _compile_graph(options: CompileOptions, is_forward: bool, module: fx.GraphModule, _: Sequence[Any]) -> Any:
     context = TracingContext.try_get()
     visible = context.fw_metadata.num_forward if is_forward and context and context.fw_metadata else 0

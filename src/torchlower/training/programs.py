@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torchlower.collector import collecting_rarely
 from torchlower.distributed.training import StepSharding
 from torchlower.driver.options import has_f64, whole_operators
 from torchlower.driver.programs import make_callable
@@ -61,6 +62,7 @@ class Programs:
                 each.move_to(snapshot)
         return variant, call
 
+    @collecting_rarely()
     def portable(self, batch: Batch, options: CompileOptions) -> Program:
         numbers = {name: _scalar(x, _number_dtype(options)) for name, x in self._read_options()[0].items()}
         snapshot = Snapshot(self._recipe.model, self._recipe.optimizer)  # with first states of the module's own
@@ -80,6 +82,7 @@ class Programs:
             self._number_tensors[name].fill_(number)
             self._numbers[name] = number
 
+    @collecting_rarely()
     def _compile(self, call: Call, batch: Batch) -> Variant:
         """A dynamic size of 1 gets a program of its own only where the program for all sizes would be wrong for it."""
         has_ones = 1 in batch.sizes().values()

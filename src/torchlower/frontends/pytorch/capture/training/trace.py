@@ -27,7 +27,7 @@ from torchlower.frontends.pytorch.capture.training.python.guards import Guards
 from torchlower.frontends.pytorch.capture.training.snapshot import Snapshot
 from torchlower.frontends.pytorch.capture.training.step import Recipe, Stage, Step
 from torchlower.frontends.pytorch.capture.training.symbols import Symbols
-from torchlower.frontends.pytorch.capture.training.tracer import admitting_nested_compiles
+from torchlower.frontends.pytorch.capture.training.tracer import admitting_nested_compiles, without_python_code
 from torchlower.tensors import home_device, lacks_values
 
 
@@ -70,6 +70,7 @@ def trace_step(
             with (
                 enable_python_dispatcher(),
                 admitting_nested_compiles(),
+                without_python_code(),
                 without_gpu_kernels(fakes),
                 symbols.tracing(),
                 grouped_products_in_any_float(),
