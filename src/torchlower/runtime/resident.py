@@ -56,9 +56,8 @@ class ResidentTensors:
                 raise ArgumentError(f"the {slot.kind} '{slot.name}' had shape {shapes}")
             if as_tensor(slot, tensor).data_ptr() != tensor.data_ptr():
                 positions.append(position)
-            elif tensor.data_ptr() % _ALIGNMENT and is_borrowed_parameter(tensor):
-                with torch.inference_mode(tensor.is_inference()):
-                    tensor.data = tensor.detach().clone()
+            else:
+                align(tensor)
         return positions
 
     def _spans(self) -> list[Span]:
@@ -82,6 +81,13 @@ class ResidentTensors:
                 if position in self._written or other in self._written:
                     first, second = (self._slots[i].name for i in (position, other))
                     raise ArgumentError(f"'{first}' and '{second}' share memory, and the program writes one; clone it")
+
+
+def align(tensor: torch.Tensor) -> None:
+    """Moves a parameter out of a mapped checkpoint, if it lies there at an address that the engines do not take."""
+    if is_borrowed_parameter(tensor) and tensor.data_ptr() % _ALIGNMENT:
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.data = tensor.detach().clone()
 
 
 def _spans(values: Sequence[Any], first: int) -> list[Span]:

@@ -9,7 +9,6 @@ import torch
 from torchlower.collector import collecting_rarely
 from torchlower.distributed.training import StepSharding
 from torchlower.driver.options import has_f64, whole_operators
-from torchlower.driver.programs import make_callable
 from torchlower.errors import LoweringError
 from torchlower.frontends.pytorch.capture.export import ambient_autocast
 from torchlower.frontends.pytorch.capture.program import Program
@@ -22,6 +21,7 @@ from torchlower.frontends.pytorch.capture.training.trace import TracedStep, trac
 from torchlower.frontends.pytorch.capture.whole import keeping_whole
 from torchlower.options import CompileOptions
 from torchlower.runtime.specializations import Specializations
+from torchlower.training.frozen import compile_step
 from torchlower.training.variant import Call, Key, Variant
 
 _RECOMPILED = (
@@ -98,7 +98,7 @@ class Programs:
         cause = next((variant.difference(call) for variant in alike), "the batch")
         numbers = {name: self._number_tensors[name] for name in call.numbers}
         traced = self._trace(stage, call.snapshot, numbers, batch, self._options, fixes_ones=fixes_ones)
-        variant = Variant(call, traced, make_callable(traced.program, self._options), is_general=not fixes_ones)
+        variant = Variant(call, traced, compile_step(traced.program, self._options), is_general=not fixes_ones)
         if not self.variants.add(variant, cause=cause).fits_but_for_sizes(call):
             raise LoweringError(f"'{variant.guards.changed}' changed while the step was compiled", "capture")
         return variant
