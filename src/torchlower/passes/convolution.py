@@ -83,7 +83,7 @@ def transposed_as_phases(node: Node, operands: list[Value]) -> Replacement:
     if node.op != "conv" or set(node["input_dilations"]) == {1} or {*node["strides"], *node["dilations"]} != {1}:
         return None
     (x, kernel), spread, extent = operands, node["input_dilations"], node.result.shape[1:-1]
-    if not (x.type.is_static and kernel.type.is_static) or math.prod(spread) > MAX_UNROLLED_TAPS:
+    if not (sizes.is_static(*x.shape[1:]) and kernel.type.is_static) or math.prod(spread) > MAX_UNROLLED_TAPS:
         return None
     phases = {}
     for phase in itertools.product(*map(range, spread)):

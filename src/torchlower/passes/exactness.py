@@ -6,6 +6,7 @@ The direct sum is exact on small integers, and gives exactly 0 where every term 
 import numpy as np
 
 from torchlower.ir import Graph, Node, Trait, Value, ops
+from torchlower.ir.composites import is_composite
 from torchlower.ir.kernels import KERNELS
 from torchlower.ir.traits import with_trait
 from torchlower.passes.quantized.affine import known
@@ -15,18 +16,22 @@ _SELECT_VALUES = with_trait(Trait.MOVEMENT) | {"gather", "window", "reduce"}
 
 
 def exact_convolutions(graph: Graph) -> set[Node]:
-    """Those of a graph without composites that count something, or whose result reaches a jump."""
+    """Those that count something, or whose result reaches a jump. No composite may hide a jump."""
     found = {inner for node in graph.nodes for region in node.regions.values() for inner in region.walk()}
     counts, before_jump = _whole_numbers(graph), _before_jumps(graph)
     for node in graph.nodes:
-        if node.op == "conv" and (node.result in before_jump or _counts(node, counts)):
+        if is_convolution(node) and (node.result in before_jump or _counts(node, counts)):
             found.add(node)
-    return {node for node in found if node.op == "conv"}
+    return {node for node in found if is_convolution(node)}
+
+
+def is_convolution(node: Node) -> bool:
+    return node.op == "conv" or is_composite(node, "conv_kernel_gradient")
 
 
 def _counts(node: Node, counts: set[Value]) -> bool:
     """A kernel of whole numbers is taken for a sign that the input is a mask, which an argument does not show."""
-    x, kernel = node.operands
+    x, kernel, *_ = node.operands
     return x in counts or kernel in counts
 
 
@@ -56,15 +61,50 @@ def _whole_numbers(graph: Graph) -> set[Value]:
 def _before_jumps(graph: Graph) -> set[Value]:
     """The values whose last bits can decide a rounding or a threshold.
 
-    The search ends at a contraction, whose own rounding is larger than what comes to it.
+    The search ends at a contraction, whose own rounding is larger than what comes to it. The kink in an activation's
+    gradient matters only where many values may lie exactly on it, so from there the search also ends at a norm.
     """
-    users, sensitive = graph.users(), set[Value]()
+    users, sensitive, before_kink = graph.users(), set[Value](), set[Value]()
     for node in reversed(graph.nodes):
-        if node.has(Trait.CONTRACTION):
+        if node.has(Trait.CONTRACTION) or is_convolution(node):
             continue
-        if node.op == "while" or node.op == "cond" or _is_jump(node, users) or not sensitive.isdisjoint(node.results):
-            sensitive.update(x for x in node.operands if x.dtype.is_float)
-    return sensitive
+        floats, is_kink = [x for x in node.operands if x.dtype.is_float], _is_kink(node, users)
+        if (is_kink or not before_kink.isdisjoint(node.results)) and not _takes_statistics(node):
+            before_kink.update(floats)
+        is_jump = node.op in ("while", "cond") or (not is_kink and _is_jump(node, users))
+        if is_jump or not sensitive.isdisjoint(node.results):
+            sensitive.update(floats)
+    return sensitive | before_kink
+
+
+def _is_kink(node: Node, users: dict[Value, list[Node | None]]) -> bool:
+    """Whether it asks where a clamp has taken effect, only to choose between two values there."""
+    if not node.has(Trait.COMPARISON) or (threshold := ops.splat_of(node.operands[1])) is None:
+        return False
+
+    def clamps(value: Value) -> list[Node]:
+        found = [user for user in users.get(value, ()) if user and user.op in ("max", "min")]
+        return [*found, *(each for clamp in found for each in clamps(clamp.result))]
+
+    def only_chooses(flag: Value) -> bool:
+        return all(
+            user is not None and (user.op == "select" or (user.op in ("and", "or") and only_chooses(user.result)))
+            for user in users.get(flag, ())
+        )
+
+    x = node.operands[0]
+    around = [*clamps(x), *filter(None, [x.produced_by("max", "min")])]
+    return any(ops.splat_of(clamp.operands[1]) == threshold for clamp in around) and only_chooses(node.result)
+
+
+def _takes_statistics(node: Node) -> bool:
+    """Whether it is a sum, or subtracts from a tensor a mean of it."""
+    if node.op != "sub":
+        return node.op == "reduce" and node["combiner"] == "add"
+    mean = node.operands[1].node
+    while mean and mean.operands and (mean.has(Trait.VIEW) or mean.op == "div"):
+        mean = mean.operands[0].node
+    return mean is not None and mean.op == "reduce" and mean["combiner"] == "add"
 
 
 def _is_jump(node: Node, users: dict[Value, list[Node | None]]) -> bool:

@@ -12,7 +12,7 @@ from torchlower.passes.pipeline import Pipeline
 class Native(Engine):
     name = "native"
     targets = (IR,)
-    composites = ("attention",)
+    composites = ("attention", "attention_backward", "conv_kernel_gradient", "random_bits")
     dynamic_shapes = True
     raises_assertions = True
     writes_atomically = True
@@ -24,7 +24,7 @@ class Native(Engine):
             raise ValueError(f"this processor cannot run code for the cpu {cpu!r}")
 
     def pipeline(self, job: Job) -> Pipeline:
-        return importlib.import_module(f"{__name__}.legalize").pipeline()
+        return importlib.import_module(f"{__name__}.legalize").pipeline(job.updates)
 
     def donate(self, updates: Mapping[int, int], graph: Graph | None) -> Mapping[int, int]:
         assert graph is not None

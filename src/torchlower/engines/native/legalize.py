@@ -1,19 +1,24 @@
 """The passes that bring a graph to the forms that the kernels take."""
 
+import functools
 import math
+from collections.abc import Mapping
 
-from torchlower.engines.native.algebra.formulas import sizes_of
+from torchlower.engines.native.algebra.formulas import RANDOM_WORD, sizes_of
 from torchlower.engines.native.algebra.index import as_index
-from torchlower.engines.native.kernels.attention import is_attention
+from torchlower.engines.native.planning.context import has_template
 from torchlower.engines.native.planning.layouts import Layouts
-from torchlower.ir import DType, Graph, Node, TensorType, Value, ops
+from torchlower.engines.native.planning.scheduling import effects_first, updates_early
+from torchlower.ir import Graph, Node, TensorType, Trait, Value, ops
 from torchlower.ir.builder import building, emit
+from torchlower.ir.composites import COMPOSITES, is_composite
 from torchlower.ir.primitives import free_axes
 from torchlower.passes import convolution
 from torchlower.passes.fold_affine import fold_affine
 from torchlower.passes.inline import inline_composites
 from torchlower.passes.pipeline import Pass, Pipeline
-from torchlower.passes.rewrite import Replacement, copy_node, has_effects, inline, rewrite
+from torchlower.passes.positions import positions_by_reductions
+from torchlower.passes.rewrite import Replacement, copy_node, inline, rewrite
 from torchlower.passes.simplify import simplify
 from torchlower.passes.split_complex import split_complex
 
@@ -23,10 +28,12 @@ _FEW_COLUMNS = 4
 _FEW_TASKS, _LONG_REDUCTION, _SHORT_RUN, _PARTS = 16, 1 << 16, 64, 64
 
 
-def pipeline() -> Pipeline:
+def pipeline(updates: Mapping[int, int] | None = None) -> Pipeline:
+    """`updates` maps an argument that is state to the result that replaces it."""
     fold = Pass.of(simplify, fold_limit=_FOLD_LIMIT)
     return [
-        Pass.of(inline_composites, take_whole=is_attention),
+        Pass.of(inline_composites, take_whole=lambda node: has_template(node) or node["name"] == "random_bits"),
+        Pass.of_rules("random_words", _random_words),
         split_complex,
         fold,
         fold_affine,
@@ -37,6 +44,21 @@ def pipeline() -> Pipeline:
         fold,
         split_reductions,
         effects_first,
+        Pass.of(updates_early, updates=updates or {}),
+    ]
+
+
+def _random_words(node: Node, operands: list[Value]) -> Replacement:
+    """Each of the two results becomes one node with a formula, so that it costs a kernel little to draw it again."""
+    if not is_composite(node, "random_bits"):
+        return None
+
+    def expansion(key: Value, word: int) -> Value:
+        return COMPOSITES["random_bits"](key, **node["attributes"])[word]
+
+    draw = node["attributes"]["draw"]
+    return [
+        ops.composite(RANDOM_WORD, functools.partial(expansion, word=i), operands, draw=draw, word=i) for i in (0, 1)
     ]
 
 
@@ -49,11 +71,8 @@ def _channels_last(node: Node, operands: list[Value]) -> Replacement:
 
 
 def _extreme_then_position(node: Node, operands: list[Value]) -> Replacement:
-    if node.op != "arg_reduce":
-        return None
-    x, axis = ops.convert(operands[0], operands[0].dtype.compute), node["axis"]
-    is_found = ops.eq(x, ops.reduce(x, node["combiner"], axis, keepdim=True)) | ops.is_nan(x)
-    return ops.reduce_min(ops.where(is_found, ops.iota(x.shape, axis), DType.I64.highest), axis)
+    is_search = node.has(Trait.POSITIONS)
+    return positions_by_reductions(node, [ops.convert(x, x.dtype.compute) for x in operands]) if is_search else None
 
 
 def _explicit_padding(node: Node, operands: list[Value]) -> Replacement:
@@ -145,16 +164,6 @@ def _in_parts(x: Value, combiner: str, axes: tuple[int, ...], axis: int) -> Valu
         if whole == size
         else ops.combine(combiner, total, ops.reduce(ops.narrow(x, axis, whole, size - whole), combiner, axes))
     )
-
-
-def effects_first(graph: Graph) -> Graph:
-    """Checks come as early as they can, since state is written in place only after the last of them."""
-    early: set[Node] = set()
-    for node in reversed(graph.nodes):
-        if node in early or has_effects(node):
-            early.update([node, *(x.node for x in node.operands if x.node)])
-    nodes = sorted(graph.nodes, key=lambda node: node not in early)
-    return Graph(graph.arguments, nodes, graph.results, graph.requirements, graph.size_arguments)
 
 
 def complex_as_pairs(graph: Graph) -> Graph:

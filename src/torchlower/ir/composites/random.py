@@ -1,13 +1,17 @@
 """Random bits from the counter-based generator Threefry-2x32."""
 
+from typing import Any, TypeVar
+
 from torchlower.ir import DType, Size, Value, ops
 from torchlower.ir.composites.definition import composite
+
+Word = TypeVar("Word", bound=Any)  # anything with the operators of a u32
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _KEY_PARITY = 0x1BD11BDA
 
 
-def threefry(key: tuple[Value, Value], a: Value, b: Value) -> tuple[Value, Value]:
+def threefry(key: tuple[Word, Word], a: Word, b: Word) -> tuple[Word, Word]:
     keys = (*key, key[0] ^ key[1] ^ _KEY_PARITY)
     a, b = a + keys[0], b + keys[1]
     for block in range(5):

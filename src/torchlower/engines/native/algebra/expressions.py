@@ -7,7 +7,9 @@ Besides the pointwise primitives, `op` is one of:
     load       the element at `index` in the buffer `detail`
     choice     the second or the third operand, by the first; only the chosen one may touch memory
     reduce     the operand combined over loops; `detail` is the combiner and their variables, outermost first
-    store      writes the first operand at `index` if the second holds; `detail` is the buffer and a combiner or "set"
+    store      writes the first operand at `index` if the second holds; `detail` is the buffer and a combiner or "set";
+               any further operands are stores that are carried out along with it
+    threefry   the word numbered `detail` of the random block for two words of a key and two of a counter
     hosted     the element that a template has just computed, where the expression is its epilogue
     pending    an element of a value, before it is decided whether that value is stored
 """
@@ -33,20 +35,22 @@ class Expr:
     def __init__(self, op: str, dtype: DType, operands: tuple[Expr, ...], index: Index | None, detail: Any) -> None:
         self.op, self.dtype, self.operands, self.index, self.detail = op, dtype, operands, index, detail
         self.serial = next(_serials)
+        sources = [] if index is None else [atom.source for atom in index.atoms() if isinstance(atom, Computed)]
+        self.inputs: list[Expr] = [*operands, *sources]
         self.variables: frozenset[Var] = frozenset().union(*(x.variables for x in (*operands, index) if x is not None))
         if op == "reduce":
             self.variables -= frozenset(detail[1])
+        self.is_hosted: bool = op == "hosted" or any(x.is_hosted for x in self.inputs)
+
+    @property
+    def stores(self) -> tuple[Expr, ...]:
+        """A store, and those that go along with it."""
+        return (self, *self.operands[2:])
 
     @property
     def at(self) -> Index:
         assert self.index is not None
         return self.index
-
-    @property
-    def inputs(self) -> list[Expr]:
-        """The operands, and the expressions that the index is computed from."""
-        atoms = self.index.atoms() if self.index is not None else ()
-        return [*self.operands, *(atom.source for atom in atoms if isinstance(atom, Computed))]
 
     def walk(self) -> Iterator[Expr]:
         seen, stack = {self}, [self]
@@ -105,6 +109,10 @@ def load(place: Place, position: Sequence[Index]) -> Expr:
 
 def store(place: Place, position: Sequence[Index], value: Expr, combiner: str = "set", where: Expr = TRUE) -> Expr:
     return apply("store", value.dtype, value, where, index=place.offset(position), detail=(place.buffer, combiner))
+
+
+def together(first: Expr, others: Sequence[Expr]) -> Expr:
+    return apply("store", first.dtype, *first.operands, *others, index=first.index, detail=first.detail)
 
 
 def reduce(combiner: str, loops: Sequence[Var], element: Expr) -> Expr:

@@ -178,6 +178,14 @@ def _window(node: Node, position: Position, read: Read) -> Expr:
     return reduce(node["combiner"], taps, element)
 
 
+def _random_word(node: Node, position: Position, read: Read) -> Expr:
+    key = [read(node.operands[0], [at]) for at in (ZERO, ONE)]
+    counter = converted(number(position[0]), DType.U32), constant(node["attributes"]["draw"], DType.U32)
+    return apply("threefry", DType.U32, *key, *counter, detail=node["attributes"]["word"])
+
+
+RANDOM_WORD = "random_word"  # the one composite that has a formula
+
 FORMULAS: dict[str, Callable[[Node, Position, Read], Expr]] = {
     "iota": lambda node, position, _: converted(number(position[0]), node["dtype"]),
     "size_value": lambda node, *_: number(as_index(node["size"])),
@@ -187,4 +195,5 @@ FORMULAS: dict[str, Callable[[Node, Position, Read], Expr]] = {
     "pad": _pad,
     "reduce": _reduce,
     "window": _window,
+    "composite": _random_word,
 }

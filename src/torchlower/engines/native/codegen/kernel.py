@@ -35,6 +35,7 @@ from torchlower.engines.native.codegen.language import (
     Val,
     Variable,
     across,
+    alike,
     any_lane,
     as_val,
     branches,
@@ -52,6 +53,7 @@ from torchlower.engines.native.codegen.operations import convert, operate
 from torchlower.engines.native.codegen.pointers import Pointer
 from torchlower.engines.native.steps import Description, Launch, Parameter, ScratchStride
 from torchlower.ir import DType
+from torchlower.ir.composites.random import threefry
 from torchlower.ir.primitives import identity_of
 
 CACHE_LINE = 64
@@ -198,10 +200,10 @@ class Kernel(Function):
         if expr.op == "hosted":
             assert point.hosted is not None
             return point.hosted
-        if point.along not in expr.variables and point.hosted is None:
+        if not expr.is_hosted and point.along not in expr.variables:
             point = point.first_lane
         inputs = [point.values[var] for var in sorted(expr.variables, key=operator.attrgetter("key"))]
-        inputs += [x for x in (point.mask, point.hosted) if x is not None]
+        inputs += [x for x in (point.mask, point.hosted if expr.is_hosted else None) if x is not None]
         key = (expr, point.along, point.lanes, *(x.text for x in inputs))
         if (value := self.recall(key)) is None:
             with self.hoisted(max([self.conditional_depth, *(x.depth for x in inputs)])):
@@ -222,6 +224,9 @@ class Kernel(Function):
                 return self._choose(expr, point)
             case "reduce":
                 return self._reduce(expr, point)
+            case "threefry":
+                first, second, *counter = alike(*(self.evaluate(operand, point) for operand in expr.operands))
+                return threefry((first, second), *counter)[expr.detail]
         return operate(expr.op, expr.dtype, [self.evaluate(operand, point) for operand in expr.operands])
 
     def address(self, access: Expr, point: Point) -> Pointer:
@@ -235,7 +240,7 @@ class Kernel(Function):
 
     def store(self, expr: Expr, point: Point, value: Val | None = None) -> None:
         """Carries out a store, of `value` if that was computed already."""
-        (_, combiner), (source, where), mask = expr.detail, expr.operands, point.mask
+        (_, combiner), (source, where, *_), mask = expr.detail, expr.operands, point.mask
         allowed = literal(True, DType.BOOL) if where is TRUE else self.evaluate(where, point)
         if allowed.lanes > 1:
             allowed, mask = literal(True, DType.BOOL), allowed if mask is None else allowed & mask
@@ -244,7 +249,10 @@ class Kernel(Function):
             address = self.address(expr, point)
             if combiner != "set":
                 new = operate(combiner, expr.dtype, [address.load(point.lanes, mask), new])
-            address.store(new, mask)
+            # All is read before anything is written, since a result may take the place of an operand.
+            others = [(self.address(x, point), self.evaluate(x.operands[0], point)) for x in expr.stores[1:]]
+            for target, element in [(address, new), *others]:
+                target.store(element.splat(point.lanes), mask)
 
     def _choose(self, expr: Expr, point: Point) -> Val:
         condition = self.evaluate(expr.operands[0], point)

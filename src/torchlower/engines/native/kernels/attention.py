@@ -55,9 +55,13 @@ def is_attention(node: Node) -> bool:
     if not is_composite(node, "attention"):
         return False
     q, k, v, *mask = node.operands
+    return fits_template(node, q, k, v, node.results[0], mask)
+
+
+def fits_template(node: Node, q: Value, k: Value, v: Value, output: Value, mask: Sequence[Value]) -> bool:
     has_heads = all(type(width) is int and 0 < width <= _WIDEST_HEAD for width in (q.shape[-1], v.shape[-1]))
-    is_plain = q.dtype in (DType.F32, DType.F64) and q.dtype is k.dtype is v.dtype is node.results[0].dtype
-    is_shaped = node.results[0].shape[:-1] == q.shape[:-1] and k.shape[-2] == v.shape[-2] and q.shape[-1] == k.shape[-1]
+    is_plain = q.dtype in (DType.F32, DType.F64) and q.dtype is k.dtype is v.dtype is output.dtype
+    is_shaped = output.shape[:-1] == q.shape[:-1] and k.shape[-2] == v.shape[-2] and q.shape[-1] == k.shape[-1]
     return (
         has_heads
         and is_plain
@@ -83,7 +87,7 @@ class Attention(Template):
     """With `may_round`, the factors of both products are rounded to bf16."""
 
     def __init__(self, node: Node, operands: Operands, may_round: bool = False) -> None:
-        super().__init__(node, operands)
+        super().__init__(node)
         q, k, v, *mask = node.operands
         self.in_pairs = may_round and q.shape[-1] % 2 == 0
         self.dtype, self.causal, scale = q.dtype, node["attributes"]["causal"], node["attributes"]["scale"]
@@ -221,16 +225,9 @@ class Attention(Template):
                 output.at([*position, self.output.index]).prefetch(kernel, here, self.output, outputs)
 
     def _score(self, kernel: Kernel, product: Val, point: Point) -> Val:
-        """Scales and masks a vector of products of a query and keys."""
-        score = product * self.scale
-        if self.mask:
-            bias = kernel.evaluate(self.mask[0](self._position(self.node.operands[3], self.query, self.key)), point)
-            bias = select(bias, literal(0, self.dtype), -math.inf) if bias.dtype.is_bool else convert(bias, self.dtype)
-            score = fma(product, self.scale, bias)
-        if self.causal:
-            visible = point.values[self.query] + 1 - point.values[self.key]
-            score = select(first_lanes(visible, point.lanes), score, -math.inf)
-        return score if point.mask is None else select(point.mask, score, -math.inf)
+        mask = self.mask[0](self._position(self.node.operands[3], self.query, self.key)) if self.mask else None
+        visible = point.values[self.query] + 1 - point.values[self.key] if self.causal else None
+        return masked_score(kernel, product, point, self.scale, mask, visible)
 
     def _weigh(self, kernel: Kernel, rows: Sequence[_Row], start: Val, count: Val) -> None:
         """Turns scores into weights, for all rows together. A NaN is never the largest score, but spoils the total."""
@@ -271,6 +268,20 @@ class Attention(Template):
                 output(kernel, point, (row.sums + point.values[self.output]).load(lanes) * (1 / total))
         if log_total:
             log_total.at(position)(kernel, row.point, _shift(row.largest[0]) + log(total))
+
+
+def masked_score(
+    kernel: Kernel, product: Val, point: Point, scale: float, mask: Expr | None, visible: Val | None
+) -> Val:
+    """Scales and masks a vector of products of a query and keys, of which a causal query sees the first `visible`."""
+    score, dtype = product * scale, product.dtype
+    if mask is not None:
+        bias = kernel.evaluate(mask, point)
+        bias = select(bias, literal(0, dtype), -math.inf) if bias.dtype.is_bool else convert(bias, dtype)
+        score = fma(product, scale, bias)
+    if visible is not None:
+        score = select(first_lanes(visible, point.lanes), score, -math.inf)
+    return score if point.mask is None else select(point.mask, score, -math.inf)
 
 
 def _panels(count: Val, tile: Tile) -> Iterator[tuple[Val, int]]:

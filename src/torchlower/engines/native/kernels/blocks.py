@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torchlower.engines.native.algebra.index import Index, Var, ceil_div, maximum
 from torchlower.engines.native.codegen.kernel import Kernel, Point
-from torchlower.engines.native.codegen.language import I64, Number, Val, as_val, larger, literal, loop
+from torchlower.engines.native.codegen.language import I64, Number, Val, as_val, larger, literal, loop, smaller
 from torchlower.ir import DType
 
 
@@ -27,6 +27,11 @@ class Span(NamedTuple):
     number: Val  # among the tiles of its block
     among: Val
     usually_among: int
+
+    @staticmethod
+    def whole(first: Val, limit: Val, height: int) -> "Span":
+        """A tile that is computed at its full height, although only its rows before `limit` count."""
+        return Span(first, smaller(first + height, limit), [height], literal(0), literal(1), 1)
 
     @property
     def height(self) -> Val:

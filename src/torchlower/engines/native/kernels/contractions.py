@@ -72,38 +72,56 @@ def _lengths(x: Value, axes: Sequence[int]) -> list[Index]:
     return [sizes_of(x)[axis] for axis in axes]
 
 
+class DotAxes:
+    """Where a batch, a row, a column and a depth lie in the operands and the result of a `dot_general`."""
+
+    def __init__(self, node: Node) -> None:
+        a, b = node.operands
+        sides = zip(node.operands, node["batch"], node["contract"], strict=True)
+        self.sides = [(batch, tuple(free_axes(x.rank, batch, summed)), summed) for x, batch, summed in sides]
+        self.batches, self.rows, self.depths = (_lengths(a, axes) for axes in self.sides[0])
+        self.columns = _lengths(b, self.sides[1][1])
+
+    def left(self, batch: Index, row: Index, depth: Index) -> Position:
+        return _placed(self.sides[0], *map(unflatten, (batch, row, depth), (self.batches, self.rows, self.depths)))
+
+    def right(self, batch: Index, depth: Index, column: Index) -> Position:
+        return _placed(
+            self.sides[1], *map(unflatten, (batch, column, depth), (self.batches, self.columns, self.depths))
+        )
+
+    def result(self, batch: Index, row: Index, column: Index) -> Position:
+        parts = map(unflatten, (batch, row, column), (self.batches, self.rows, self.columns))
+        return [digit for part in parts for digit in part]
+
+
 class Dot(Contraction):
     kind = "product"
     right: Elements
 
     def __init__(self, node: Node, operands: Operands, dtype: DType) -> None:
         a, b = node.operands
-        sides = zip(node.operands, node["batch"], node["contract"], strict=True)
-        self.axes = [(batch, tuple(free_axes(x.rank, batch, summed)), summed) for x, batch, summed in sides]
-        self.batches, self.rows, self.depths = (_lengths(a, axes) for axes in self.axes[0])
-        self.columns, self.form = _lengths(b, self.axes[1][1]), self.axes[1]
-        batch, rows, depth, columns = map(product, (self.batches, self.rows, self.depths, self.columns))
+        self.axes = axes = DotAxes(node)
+        self.form = axes.sides[1]
+        batch, rows, depth, columns = map(product, (axes.batches, axes.rows, axes.depths, axes.columns))
         super().__init__(node, operands, batch, rows, ONE, depth, columns)
         self.left = operands.contiguous(a, node["contract"][0], dtype)
         if self.weights is None:
             self.right = operands.elements(b, once=rows.high <= _READ_ONCE)
 
     def left_row(self) -> tuple[Position, Expr]:
-        batch, row = unflatten(self.batch.index, self.batches), unflatten(self.m.index, self.rows)
-        return _placed(self.axes[0], batch, row, [ZERO] * len(self.depths)), TRUE
+        return self.axes.left(self.batch.index, self.m.index, ZERO), TRUE
 
     def right_element(self, depth: Index) -> Expr:
-        batch, column = unflatten(self.batch.index, self.batches), unflatten(self.n.index, self.columns)
-        return self.right(_placed(self.axes[1], batch, column, unflatten(depth, self.depths)))
+        return self.right(self.axes.right(self.batch.index, depth, self.n.index))
 
     def right_matrices(self, array: np.ndarray) -> np.ndarray:
-        batch, free, summed = self.axes[1]
+        batch, free, summed = self.axes.sides[1]
         shape = [var.extent.estimate for var in (self.batch, self.k, self.n)]
         return array.transpose(*batch, *summed, *free).reshape(shape)
 
     def result_position(self) -> Position:
-        groups = zip((self.batch, self.m, self.n), (self.batches, self.rows, self.columns), strict=True)
-        return [digit for var, shape in groups for digit in unflatten(var.index, shape)]
+        return self.axes.result(self.batch.index, self.m.index, self.n.index)
 
 
 class Convolution(Contraction):

@@ -34,7 +34,7 @@ class Depthwise(Template):
     """
 
     def __init__(self, node: Node, operands: Operands) -> None:
-        super().__init__(node, operands)
+        super().__init__(node)
         self.dtype = node.result.dtype.compute
         self.x, self.weights = (operands.contiguous(value, [value.rank - 1], self.dtype) for value in node.operands)
         self.zeros = operands.zeros(self.dtype, node["groups"])

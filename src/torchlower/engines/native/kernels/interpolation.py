@@ -62,6 +62,14 @@ def filter_to_points(side: int, values: Sequence[Val]) -> list[Val]:
     return [_combination(row, values) for row in matrices(side)[1]]
 
 
+def gradient_to_points(side: int, values: Sequence[Val]) -> list[Val]:
+    return [_combination(row, values) for row in matrices(side)[2].T]
+
+
+def filter_from_points(side: int, values: Sequence[Val]) -> list[Val]:
+    return [_combination(row, values) for row in matrices(side)[1].T]
+
+
 def in_both_axes(
     transform: Callable[[int, Sequence[Val]], list[Val]], side: int, rows: Iterable[Sequence[Val]]
 ) -> Iterator[tuple[int, Val]]:

@@ -31,15 +31,23 @@ def write_loops(module: Module, loops: Sequence[Var], expr: Expr, *, in_order: b
         else:
             cost = _straight(kernel, loops, expr, along, cost, in_order)
     launch = kernel.launch(Description("loops"), cost * _MEMORY_SLOWDOWN)
-    if expr.detail[1] == "set" and expr.operands[1] is TRUE:
-        loads = [x for x in expr.walk() if x.op == "load"]
-        launch.overwritable = {x.detail for x in loads} - {x.detail for x in loads if x.at != expr.at}
+    launch.overwritable = overwritable(expr)
+    if expr.detail[1] == "set" and expr.operands[1:] == (TRUE,):
         source, target = expr.operands[0], expr.detail[0]
         is_whole = product(var.extent for var in loops) == target.count
         launch.is_copy = (
             source.op == "load" and source.at == expr.at and source.detail.count == target.count and is_whole
         )
     return [*launches, launch]
+
+
+def overwritable(expr: Expr, beside: Sequence[Expr] = ()) -> set[Buffer]:
+    """The buffers that a store reads only at the very element that it writes, and that nothing `beside` it reads."""
+    if expr.detail[1] != "set" or expr.operands[1] is not TRUE or any(x.at != expr.at for x in expr.stores):
+        return set()
+    loads = [x for x in expr.walk() if x.op == "load"]
+    others = {x.detail for other in beside for x in other.walk() if x.op == "load"}
+    return {x.detail for x in loads} - {x.detail for x in loads if x.at != expr.at} - others
 
 
 def _tabulate(module: Module, loops: list[Var], expr: Expr) -> tuple[list[Launch], Expr]:
@@ -62,7 +70,7 @@ def _choose_vectors(loops: list[Var], expr: Expr, lanes: int, in_order: bool) ->
 
 
 def _choose_transposition(loops: list[Var], expr: Expr, lanes: int) -> tuple[Var | None, float]:
-    if len(loops) < 2 or expr.at.stride(loops[-1]) != 1 or expr.operands[1] is not TRUE or expr.dtype.is_bool:
+    if len(loops) < 2 or expr.at.stride(loops[-1]) != 1 or expr.operands[1:] != (TRUE,) or expr.dtype.is_bool:
         return None, math.inf
 
     def cost(var: Var) -> float:

@@ -92,7 +92,7 @@ def multiply_square(
 
 class MatrixUnitProduct(Template):
     def __init__(self, node: Node, operands: Operands) -> None:
-        super().__init__(node, operands)
+        super().__init__(node)
         self.dtype = node.operands[0].dtype
         self.operands, self.form = operands, contraction(node, operands, self.dtype)
         self.steps = ceil_div(self.form.depth, SIDE).estimate

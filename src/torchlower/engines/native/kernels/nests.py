@@ -8,7 +8,7 @@ from torchlower.engines.native.algebra.expressions import Expr, reduce, rewrite,
 from torchlower.engines.native.algebra.index import Index, Quotient, Var, exact_quotient
 
 _RARE = 4  # a load is rare if loops with this many trips in all do not move it
-_CYCLES = {"constant": 0, "hosted": 0, "div": 8, "sqrt": 10, "rsqrt": 18, "pow": 80, "rem": 200}
+_CYCLES = {"constant": 0, "hosted": 0, "div": 8, "sqrt": 10, "rsqrt": 18, "pow": 80, "rem": 200, "threefry": 40}
 _CYCLES |= dict.fromkeys(["exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "logistic", "erf", "atan2"], 16)
 
 

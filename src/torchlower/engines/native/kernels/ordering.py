@@ -31,7 +31,7 @@ class Scan(Template):
     hosts = False
 
     def __init__(self, node: Node, operands: Operands) -> None:
-        super().__init__(node, operands)
+        super().__init__(node)
         self.elements = operands.elements(node.operands[0], once=True)
 
     def write(self, module: Module, *epilogues: Epilogue | None) -> list[Launch]:
@@ -100,7 +100,7 @@ class Sort(Template):
     hosts = False
 
     def __init__(self, node: Node, operands: Operands) -> None:
-        super().__init__(node, operands)
+        super().__init__(node)
         self.elements = [operands.elements(x) for x in node.operands]
 
     def write(self, module: Module, *epilogues: Epilogue | None) -> list[Launch]:

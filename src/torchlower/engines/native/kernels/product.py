@@ -32,7 +32,7 @@ class Product(Template):
     """With `in_pairs` the factors are rounded to bf16. The depth must then be even."""
 
     def __init__(self, node: Node, operands: Operands, in_pairs: bool = False) -> None:
-        super().__init__(node, operands)
+        super().__init__(node)
         summed = node.result.dtype.compute
         self.dtype = I32 if summed.bits < 32 else summed
         self.in_pairs, self.factor = in_pairs, DType.BF16 if in_pairs else self.dtype

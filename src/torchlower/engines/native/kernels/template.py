@@ -27,6 +27,9 @@ class Operands(Protocol):
     def is_narrowed(self, value: Value) -> bool:
         """Whether all that uses the value first rounds it to bf16."""
 
+    def innermost(self, value: Value) -> int | None:
+        """The axis along which the value's elements would lie side by side, of those longer than 1."""
+
     def packed(self, array: np.ndarray, form: Hashable, buffer: Buffer) -> Buffer:
         """`buffer`, or an equal one if this array was wanted in this form before."""
 
@@ -74,7 +77,7 @@ class Template:
 
     hosts: ClassVar[bool] = True  # whether elementwise work on its first result should become its epilogue
 
-    def __init__(self, node: Node, operands: Operands) -> None:
+    def __init__(self, node: Node) -> None:
         self.node = node
 
     def write(self, module: Module, *epilogues: Epilogue | None) -> list[Launch]:

@@ -88,7 +88,8 @@ class Tile:
         depth: Number,
         sums: Pointer,
         *,
-        stride: int = 0,
+        stride: Number | None = None,
+        step: Number | None = None,
         taps: Number = 1,
         adds: Number = 0,
         prefetches: Literal["panel", "rows"] | None = None,
@@ -98,21 +99,24 @@ class Tile:
 
         `rows` holds `self.rows` addresses for each of the taps, which follow one another in the panel. To prefetch the
         next `panel`, each of a block's tiles fetches its share. The next `rows` are those after its last, if they
-        leave no gaps. `vectors` is for a last panel that needs fewer than it has.
+        leave no gaps. `vectors` is for a last panel that needs fewer than it has. A row's elements, or its pairs, lie
+        side by side unless they are a `step` apart.
         """
         steps, lines = (as_val(depth) + 1) >> 1 if self.in_pairs else as_val(depth), 0
-        ahead, step = panel.address, literal(0)
+        ahead, pace = panel.address, literal(0)
         if prefetches == "panel":
             lines = -(-self.row_bytes * _UNROLLING // (CACHE_LINE * max(span.usually_among, 1)))
-            step = (span.among + (self.row_bytes - 1)) // larger(span.among, 1)
-            ahead += (span.number * step + self.row_bytes) * steps * taps
+            pace = (span.among + (self.row_bytes - 1)) // larger(span.among, 1)
+            ahead += (span.number * pace + self.row_bytes) * steps * taps
         elif prefetches == "rows":
-            step = literal(self.rows * self.dtype.numpy.itemsize)
-            lines, ahead = -(-step.known * _UNROLLING // CACHE_LINE), rows[0] + step * steps * 2
-        arguments = rows.address, panel.address, steps, sums.address, stride or self.width, taps, adds, ahead, step
+            pace = literal(self.rows * self.dtype.numpy.itemsize)
+            lines, ahead = -(-pace.known * _UNROLLING // CACHE_LINE), rows[0] + pace * steps * 2
+        stride, spacing = self.width if stride is None else stride, [] if step is None else [step]
+        arguments = rows.address, panel.address, steps, sums.address, stride, taps, adds, ahead, pace, *spacing
         for height in span.heights:
             for _ in only_if(literal(True) if len(span.heights) == 1 else span.height.eq(height)):
-                call(current().module.helper(_write_tile, self, height, vectors or self.vectors, lines), *arguments)
+                shape = height, vectors or self.vectors, lines, step is not None
+                call(current().module.helper(_write_tile, self, *shape), *arguments)
 
 
 def _dot_pairs(a: Val, b: Val, total: Val) -> Val:
@@ -122,17 +126,19 @@ def _dot_pairs(a: Val, b: Val, total: Val) -> Val:
     return function.effect(instruction, total.dtype, total.lanes)
 
 
-def _write_tile(module: Module, tile: Tile, height: int, vectors: int, prefetched_lines: int) -> Function:
+def _write_tile(
+    module: Module, tile: Tile, height: int, vectors: int, prefetched_lines: int, is_spaced: bool
+) -> Function:
     factor, stored, add_product = (I32, I32, _dot_pairs) if tile.in_pairs else (tile.dtype, tile.stored, fma)
-    with Function(module, f"tile{height}x{vectors * tile.lanes}", 9) as function:
-        table, first, depth, target, stride, taps, adds, ahead, step = function.parameters
+    with Function(module, f"tile{height}x{vectors * tile.lanes}", 9 + is_spaced) as function:
+        table, first, depth, target, stride, taps, adds, ahead, pace, *step = function.parameters
         sums = [[Variable(literal(0, tile.dtype, tile.lanes)) for _ in range(vectors)] for _ in range(height)]
 
         def add_products(rows: Sequence[Pointer], panel: Pointer, k: Val, more: int = 0) -> None:
             columns = panel + k * tile.width + more * tile.width
             right = [convert((columns + j * tile.lanes).load(tile.lanes), factor) for j in range(vectors)]
             for row, totals in zip(rows, sums, strict=True):
-                left = (row + k)[more]
+                left = row[(k + more) * step[0]] if is_spaced else (row + k)[more]
                 for vector, total in zip(right, totals, strict=True):
                     total.set(add_product(left, vector, total.get()))
 
@@ -141,7 +147,7 @@ def _write_tile(module: Module, tile: Tile, height: int, vectors: int, prefetche
             panel = Pointer.at(first, stored) + tap * depth * tile.width
             for k in loop(0, depth & -_UNROLLING, _UNROLLING):
                 for line in range(prefetched_lines):
-                    (Pointer.at(ahead, DType.U8) + tap * depth * step + k * step + line * CACHE_LINE).prefetch()
+                    (Pointer.at(ahead, DType.U8) + tap * depth * pace + k * pace + line * CACHE_LINE).prefetch()
                 for more in range(_UNROLLING):
                     add_products(rows, panel, k, more)
             for k in loop(depth & -_UNROLLING, depth):

@@ -8,9 +8,9 @@ result's scale, and an infinity or NaN spreads over its whole patch.
 import numpy as np
 
 from torchlower.engines.native.algebra.buffers import Buffer, Role, constant_buffer
-from torchlower.engines.native.algebra.expressions import load, within
+from torchlower.engines.native.algebra.expressions import load
 from torchlower.engines.native.algebra.formulas import sizes_of
-from torchlower.engines.native.algebra.index import ZERO, Index, Var, as_index, ceil_div, minimum, product, unflatten
+from torchlower.engines.native.algebra.index import ZERO, Var, as_index, ceil_div, minimum, product, unflatten
 from torchlower.engines.native.codegen.kernel import CACHE_LINE, Kernel, Point
 from torchlower.engines.native.codegen.language import (
     F32,
@@ -19,15 +19,14 @@ from torchlower.engines.native.codegen.language import (
     Val,
     first_lanes,
     loop,
-    select,
     smaller,
-    strips,
     when,
 )
 from torchlower.engines.native.codegen.pointers import Pointer
 from torchlower.engines.native.kernels import interpolation
 from torchlower.engines.native.kernels.blocks import Block, Span
 from torchlower.engines.native.kernels.interpolation import in_both_axes
+from torchlower.engines.native.kernels.patches import Image, transform_patch
 from torchlower.engines.native.kernels.template import Epilogue, Operands, Template
 from torchlower.engines.native.kernels.tiles import Tile, fullness, pack_constant, vectors_of_panel
 from torchlower.engines.native.processor import Processor
@@ -68,7 +67,7 @@ class Winograd(Template):
     """
 
     def __init__(self, node: Node, operands: Operands, side: int) -> None:
-        super().__init__(node, operands)
+        super().__init__(node)
         x, weights = node.operands
         self.side, self.points, self.operands = side, (side + 2) ** 2, operands
         self.inputs, self.outputs = weights.shape[2:]
@@ -198,21 +197,11 @@ class Winograd(Template):
                         (kernel.reading(self.x.buffer) + kernel.index(offset, at) + channel).prefetch()
 
     def _transform_input(self, kernel: Kernel, patch: Point, target: Pointer, stride: Val) -> None:
-        def inside(axis: int) -> dict[Index, Val]:
-            first, size = self.corner[axis] - self.node["padding"][axis][0], sizes_of(self.node.operands[0])[1 + axis]
-            return {first + i: kernel.evaluate(within(first + i, size), patch) for i in range(self.side + 2)}
-
-        def pixel(row: Index, column: Index) -> Pointer:
-            offset = kernel.index(self.x.offset([self.image, row, column, ZERO]), patch)
-            address, zeros = (kernel.reading(self.x.buffer) + offset).address, kernel.reading(self.zeros).address
-            return Pointer.at(select(rows[row] & columns[column], address, zeros), F32)
-
-        rows, columns, lanes = inside(0), inside(1), kernel.processor.lanes()
-        pixels = [[pixel(row, column) for column in columns] for row in rows]
-        for channel, mask in strips(0, self.inputs, lanes):
-            square = ([(x + channel).load(lanes, mask) for x in line] for line in pixels)
-            for point, value in in_both_axes(interpolation.input_to_points, self.side, square):
-                (target + channel + stride * point).store(value, mask)
+        _, height, width, _ = sizes_of(self.node.operands[0])
+        image = Image(self.x, height, width, self.inputs, self.zeros)
+        corner = [at - low for at, (low, _) in zip(self.corner, self.node["padding"], strict=True)]
+        where = self.image, corner, self.side + 2
+        transform_patch(kernel, patch, image, *where, interpolation.input_to_points, self.side, target, stride)
 
     def _transform_result(
         self, kernel: Kernel, patch: Point, sums: Pointer, stride: int, tile: Tile, epilogue: Epilogue

@@ -10,22 +10,32 @@ from torchlower.engines.native.algebra.formulas import sizes_of
 from torchlower.engines.native.algebra.index import product
 from torchlower.engines.native.codegen.language import Module
 from torchlower.engines.native.kernels.attention import Attention, is_attention
+from torchlower.engines.native.kernels.attention_gradient import AttentionGradient, is_attention_gradient
 from torchlower.engines.native.kernels.depthwise import Depthwise, is_depthwise
+from torchlower.engines.native.kernels.kernel_gradient import (
+    DepthwiseGradient,
+    KernelGradient,
+    is_depthwise_gradient,
+    is_kernel_gradient,
+)
 from torchlower.engines.native.kernels.matrix_unit import MatrixUnitProduct
 from torchlower.engines.native.kernels.ordering import Scan, Sort
+from torchlower.engines.native.kernels.outer_product import OuterDot
 from torchlower.engines.native.kernels.product import Product
 from torchlower.engines.native.kernels.template import Operands, Template
 from torchlower.engines.native.kernels.winograd import Winograd, best_side
+from torchlower.engines.native.kernels.winograd_gradient import WinogradGradient, pays_for_gradient
 from torchlower.ir import DType, Node, TensorType, Trait, Value
+from torchlower.ir.primitives import free_axes
 
-TEMPLATES: dict[str, type[Template]] = {
-    "dot_general": Product,
-    "conv": Product,
-    "composite": Attention,
-    "scan": Scan,
-    "sort": Sort,
-}
 _SHALLOWEST_BF16 = 24  # a shorter sum is not worth rounding its factors
+_FEWEST_OUTER_ROWS = 12
+
+
+def has_template(node: Node) -> bool:
+    if node.op == "composite":
+        return is_attention(node) or is_attention_gradient(node) or is_kernel_gradient(node)
+    return node.op in ("dot_general", "conv", "scan", "sort")
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,12 @@ class Liberties:
     exact_convolutions: Collection[Node] = ()  # none of the others applies to these
     winograd: bool = False
     bf16: bool = False  # whether the factors of an f32 product may be rounded to bf16
+
+
+def _is_summed_across_rows(node: Node, operands: Operands) -> bool:
+    x, rows = node.operands[0], free_axes(node.operands[0].rank, node["batch"][0], node["contract"][0])
+    is_tall = product(x.shape[axis] for axis in rows).estimate >= _FEWEST_OUTER_ROWS
+    return is_tall and node.result.dtype.is_float and operands.innermost(x) in rows and operands.constant(x) is None
 
 
 class Context:
@@ -50,7 +66,9 @@ class Context:
         if is_attention(node):
             may_round_weights = self._liberties.bf16 or operands.is_narrowed(node.results[0])
             return Attention(node, operands, may_round_weights and self._may_round(*node.operands[:3]))
-        return TEMPLATES[node.op](node, operands)
+        if is_kernel_gradient(node):
+            return self._kernel_gradient(node, operands)
+        return {"composite": AttentionGradient, "scan": Scan, "sort": Sort}[node.op](node, operands)
 
     def _contraction(self, node: Node, operands: Operands) -> Template:
         x, weights = node.operands
@@ -59,6 +77,8 @@ class Context:
         lengths = [sizes_of(weights)[axis] for axis in summed]
         in_bf16 = self._may_round(x, weights) and (is_free or x.dtype is DType.BF16)
         in_bf16 &= product(lengths).estimate >= _SHALLOWEST_BF16 and node.result.dtype.compute is DType.F32
+        if node.op == "dot_general" and not is_constant and _is_summed_across_rows(node, operands):
+            return OuterDot(node, operands, in_bf16)
         if in_bf16 and is_constant and self.module.processor.has_matrix_unit:
             return MatrixUnitProduct(node, operands)
         in_pairs = in_bf16 and (lengths[-1] if node.op == "conv" else product(lengths)) % 2 == 0
@@ -66,6 +86,15 @@ class Context:
         if may_transform and (side := best_side(node, is_constant, speed_of_direct=1 + in_pairs)):
             return Winograd(node, operands, side)
         return Product(node, operands, in_pairs)
+
+    def _kernel_gradient(self, node: Node, operands: Operands) -> Template:
+        if is_depthwise_gradient(node):
+            return DepthwiseGradient(node, operands)
+        is_free = node not in self._liberties.exact_convolutions
+        in_pairs = self._may_round(*node.operands) and (is_free or node.operands[0].dtype is DType.BF16)
+        if is_free and self._liberties.winograd and not in_pairs and pays_for_gradient(node):
+            return WinogradGradient(node, operands)
+        return KernelGradient(node, operands, in_pairs)
 
     def _may_round(self, *factors: Value) -> bool:
         """Whether the processor multiplies bf16, and the factors are that already or are allowed to become it."""

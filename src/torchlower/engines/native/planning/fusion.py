@@ -3,7 +3,8 @@
 The nodes are visited from the last to the first. When a node's turn comes, every group that needs its result has said
 at which positions, so it is known whether computing it there would repeat work. If not, the node joins those groups
 and passes their demands on to its operands. Otherwise it is stored, by a group of its own. A template whose result
-only one group needs takes that group as its epilogue. Code is written once every value has been decided.
+only one group needs takes that group as its epilogue. A stored value may also be a side result of the first group that
+needs it, and one that is cheap is computed again by each. Code is written once every value has been decided.
 """
 
 from __future__ import annotations
@@ -18,7 +19,17 @@ import numpy as np
 
 from torchlower.engines.native.algebra import expressions
 from torchlower.engines.native.algebra.buffers import Buffer, Place, dense
-from torchlower.engines.native.algebra.expressions import TRUE, Expr, apply, as_position, both, load, store, within
+from torchlower.engines.native.algebra.expressions import (
+    TRUE,
+    Expr,
+    apply,
+    as_position,
+    both,
+    load,
+    store,
+    together,
+    within,
+)
 from torchlower.engines.native.algebra.formulas import (
     PLAINLY,
     Position,
@@ -33,9 +44,16 @@ from torchlower.engines.native.algebra.formulas import (
 from torchlower.engines.native.algebra.index import ZERO, Index, Var, product, symbol_of, unflatten
 from torchlower.engines.native.kernels.loops import write_loops
 from torchlower.engines.native.kernels.template import Elements, Epilogue, Template
-from torchlower.engines.native.planning.context import TEMPLATES, Context
+from torchlower.engines.native.planning.context import Context, has_template
 from torchlower.engines.native.planning.copies import remove_copies
-from torchlower.engines.native.planning.groups import Demand, Group, as_epilogue, is_fused
+from torchlower.engines.native.planning.groups import (
+    Demand,
+    Group,
+    as_epilogue,
+    is_cheaper_to_recompute,
+    is_fused,
+    visits_each_once,
+)
 from torchlower.engines.native.planning.layouts import Layouts
 from torchlower.engines.native.steps import Bind, Branch, Check, Launch, Loop, Step
 from torchlower.errors import UnsupportedError
@@ -46,6 +64,7 @@ from torchlower.passes.rewrite import refusal
 # Of the steps that belong to one node, its operands are prepared first, and its results handed on last.
 _BEFORE, _DURING, _AFTER = range(3)
 _STORED_FIRST = Use(share=math.inf)
+_LONG_WAIT = 100  # nodes
 
 
 @dataclass(frozen=True)
@@ -64,13 +83,15 @@ class Block:
         self._bodies: set[Graph] = set()
         self.packed, self.zeros = context.packed, context.zeros
         self._given = dict(zip(graph.arguments, arguments, strict=True))
-        self._layouts, self._users = Layouts(graph), graph.users()
+        self._users = graph.users()
+        self._uses: dict[Value, list[int]] = defaultdict(list)  # when templates and inner blocks read its place
         self._numbers = {node: number for number, node in enumerate(graph.nodes)}
         self._places: dict[Value, Place] = {}
         self._own: set[Buffer] = set()
         self._demands: dict[Value, dict[Hashable, Demand]] = defaultdict(dict)
         self._copies: dict[Hashable, tuple[Place, Group]] = {}
         self._times: dict[Group | Template | Step, tuple[int, int]] = {}
+        self._operand_times: dict[Group, tuple[int, int]] = {}  # of those through which a template reads
         self._epilogues: dict[Template, list[Callable[[], Epilogue] | None]] = {}
         self._hosted: dict[Template, Group] = {}
         self._now = len(graph.nodes)
@@ -78,14 +99,15 @@ class Block:
         self._recomputations = [number for recomputation, number in firsts.items() if recomputation]
 
     def plan(self, outputs: Sequence[Output]) -> list[Step]:
+        updates = {x.value for x in outputs if x.overwrites and x.value.node and x.value.node.has(Trait.POINTWISE)}
+        self._layouts = Layouts(self.graph, row_major=updates)
         for output in outputs:
-            value, is_stored_by_block = output.value, output.value.node in self._numbers
+            value, node = output.value, output.value.node
             place = self._new(value.type) if output.overwrites else output.place
-            self._fill(
-                place,
-                value,
-                (self._numbers[value.node], _AFTER) if value.node and is_stored_by_block else (self._now, _BEFORE),
-            )
+            if output.overwrites and value in updates and value not in self._places:
+                self._places[value] = place
+            else:
+                self._fill(place, value, (self._numbers[node], _AFTER) if node else (self._now, _BEFORE))
             if output.overwrites:
                 self._copy_back(place, output)
         for node in reversed(self.graph.nodes):
@@ -112,7 +134,11 @@ class Block:
     def is_narrowed(self, value: Value) -> bool:
         return all(x and x.op == "convert" and x.result.dtype is DType.BF16 for x in self._users.get(value, ()))
 
+    def innermost(self, value: Value) -> int | None:
+        return next((axis for axis in self._layouts[value][::-1] if value.shape[axis] != 1), None)
+
     def stored(self, value: Value) -> Place:
+        self._uses[value].append(self._now)
         if value not in self._places:
             self._places[value] = self._place_for(value)
         return self._places[value]
@@ -132,6 +158,7 @@ class Block:
         )
         if value.dtype is dtype and _is_contiguous(place, value, axes):
             self._places[base] = source
+            self._uses[base].append(self._now)
             return place
         if (key := (value, order, dtype)) not in self._copies:
             place = self._new(TensorType(value.shape, dtype), order)
@@ -142,10 +169,10 @@ class Block:
 
     def elements(self, value: Value, *, once: bool = False) -> Elements:
         loops = [*map(Var, sizes_of(value))]
-        self._demand(
-            value, Demand(Group(value, loops), [var.index for var in loops], tuple(loops), 1 if once else math.inf)
-        )
-        return lambda position: self._reader()(value, position)
+        group = Group(value, loops)
+        self._operand_times[group] = (self._now, _BEFORE)
+        self._demand(value, Demand(group, [var.index for var in loops], tuple(loops), 1 if once else math.inf))
+        return lambda position: self._reader(group)(value, position)
 
     # Deciding.
 
@@ -223,9 +250,9 @@ class Block:
     def _is_needed(self, value: Value) -> bool:
         return value in self._places or bool(self._demands[value])
 
-    def _is_put_off(self, value: Value) -> bool:
-        """Whether its user runs after a checkpoint's recomputation, through which its operands should not live."""
-        due = max((self._times.get(demand.group, (0,))[0] for demand in self._demands[value].values()), default=0)
+    def _is_put_off(self, demands: Sequence[Demand]) -> bool:
+        """Whether a group runs after a checkpoint's recomputation, through which a node's operands should not live."""
+        due = max((self._times.get(demand.group, (0,))[0] for demand in demands), default=0)
         return any(self._now < start < due for start in self._recomputations)
 
     def _visit(self, node: Node) -> None:
@@ -248,21 +275,70 @@ class Block:
                     self.stored(node.result)
             case "dynamic_update" | "scatter":
                 self._update(node)
-            case op if op in TEMPLATES:
+            case _ if has_template(node):
                 self._template(node)
             case _:
                 self._formula(node)
 
     def _formula(self, node: Node) -> None:
-        value, demands = node.result, self._demands[node.result].values()
-        is_stored = value in self._places or (node.has(Trait.REDUCTION) and self._is_put_off(value))
+        value, demands = node.result, list(self._demands[node.result].values())
+        is_stored = value in self._places or (node.has(Trait.REDUCTION) and self._is_put_off(demands))
         if is_stored or not is_fused(node, demands, self._users):
-            self._fill(self.stored(value), value, (self._now, _DURING), self._layouts[value], computes=True)
-            return
+            demands = self._recomputing(node, demands) if node.has(Trait.POINTWISE) else demands
+            if value not in self._places and not demands:
+                return
+            first = self._first_to_need(value, demands)
+            if not (first and not node.has(Trait.VIEW) and is_fused(node, [first], self._users)):
+                self._fill(self.stored(value), value, (self._now, _DURING), self._layouts[value], computes=True)
+                return
+            self._store_on_the_way(value, first)
+            demands = [first]
         for demand in demands:
-            demand.group.nodes.append(node)
-            demand.group.reduces |= node.has(Trait.REDUCTION)
-            formula(node, demand.position, self._recorder(demand))
+            self._join(node, demand)
+
+    def _join(self, node: Node, demand: Demand) -> None:
+        demand.group.nodes.append(node)
+        demand.group.reduces |= node.has(Trait.REDUCTION)
+        formula(node, demand.position, self._recorder(demand))
+
+    def _recomputing(self, node: Node, demands: list[Demand]) -> list[Demand]:
+        """Lets groups compute a cheap value for themselves, and gives the demands that are left."""
+        if not demands or not is_cheaper_to_recompute(node.result, self._users):
+            return demands
+        loading = {x.group for x in demands if not is_fused(node, [x], self._users)}
+        if loading or node.result in self._places:  # its memory is then free sooner, if those that come late do without
+            last = max([self._now, *(self._time(group)[0] for group in loading), *self._uses[node.result]])
+            loading |= {x.group for x in demands if self._time(x.group)[0] < last + _LONG_WAIT}
+        for demand in demands:
+            if demand.group not in loading:
+                demand.group.recomputes.add(node.result)
+                self._join(node, demand)
+        return [demand for demand in demands if demand.group in loading]
+
+    def _time(self, group: Group) -> tuple[int, int]:
+        return self._times.get(group) or self._operand_times[group]
+
+    def _first_to_need(self, value: Value, demands: Sequence[Demand]) -> Demand | None:
+        """The demand of a group that could store the value on its way, before anything else reads it."""
+        if not demands:
+            return None
+        first, *others = sorted(demands, key=lambda demand: self._time(demand.group))
+        group, time = first.group, self._time(first.group)
+        is_first = all(time[0] < use for use in self._uses[value])
+        is_first &= all(time < self._time(other.group) for other in others[:1])
+        # Otherwise the value would lose its chance to be an epilogue, or a copy its chance to be removed.
+        is_worthwhile = group.host is None and not all(node.has(Trait.VIEW) for node in group.nodes)
+        if not (is_first and is_worthwhile and group.can_be_hosted and visits_each_once(value, first)):
+            return None
+        if self._is_put_off([first]):
+            return None
+        innermost = [var for var in group.loops if var.extent != 1][-1:]
+        offset = (self._places.get(value) or dense(value.type, self._layouts[value])).offset(first.position)
+        return first if all(offset.stride(var) == 1 for var in innermost) else None
+
+    def _store_on_the_way(self, value: Value, demand: Demand) -> None:
+        self.stored(value)
+        demand.group.side_results[value] = demand.position
 
     def _update(self, node: Node) -> None:
         """A copy of the tensor is changed in place. The copy goes later, if nothing reads the original again."""
@@ -295,12 +371,18 @@ class Block:
 
     def _epilogue(self, template: Template, value: Value) -> Callable[[], Epilogue]:
         axes, demands = [*map(Var, sizes_of(value))], list(self._demands[value].values())
-        may_host = (
-            template.hosts and value not in self._places and not any(map(self._is_needed, template.node.results[1:]))
-        )
-        may_host = may_host and not self._is_put_off(value)
-        if may_host and len(demands) == 1 and (values := as_epilogue(value, demands[0], axes)) is not None:
-            group = self._hosted[template] = demands[0].group
+        may_host = template.hosts and not any(map(self._is_needed, template.node.results[1:]))
+        is_alone = len(demands) == 1 and value not in self._places
+        first = demands[0] if is_alone else self._first_to_need(value, demands)
+        if (
+            may_host
+            and first
+            and not self._is_put_off([first])
+            and (values := as_epilogue(value, first, axes, self.innermost(value))) is not None
+        ):
+            if not is_alone:
+                self._store_on_the_way(value, first)
+            group = self._hosted[template] = first.group
             group.host = value
             return lambda: Epilogue(axes, expressions.substitute(self._body(group), values))
         place = self.stored(value)
@@ -335,16 +417,16 @@ class Block:
 
     # Writing.
 
-    def _reader(self, hosted: Value | None = None) -> Read:
+    def _reader(self, group: Group) -> Read:
         known: dict[Hashable, Expr] = {}
 
         def read(value: Value, position: Position, _: Use = PLAINLY) -> Expr:
             if (key := (value, *position)) not in known:
-                if value is hosted:
+                if value is group.host:
                     known[key] = apply("hosted", value.dtype)
                 elif (number := _literal(value)) is not None:
                     known[key] = number
-                elif value in self._places:
+                elif value in self._places and value not in group.side_results and value not in group.recomputes:
                     known[key] = load(self._places[value], position)
                 else:
                     assert value.node is not None
@@ -355,7 +437,9 @@ class Block:
 
     def _body(self, group: Group) -> Expr:
         assert group.body is not None
-        return group.body(self._reader(group.host))
+        read = self._reader(group)
+        others = [store(self._places[x], at, read(x, at)) for x, at in group.side_results.items()]
+        return together(group.body(read), others)
 
     def _write(self, item: Group | Template | Step) -> Sequence[Step]:
         if isinstance(item, Template):
@@ -399,7 +483,7 @@ def _is_contiguous(place: Place, value: Value, axes: Sequence[int]) -> bool:
 def _described(launches: list[Launch], value: Value, nodes: Sequence[Node]) -> list[Launch]:
     """`nodes` run from the last to the first. The heaviest one gives the place in the user's program."""
     work = [node for node in dict.fromkeys(nodes[::-1]) if node.operands and not node.has(Trait.VIEW)]
-    heavy = [node for node in work if node.op in TEMPLATES or node.has(Trait.REDUCTION)]
+    heavy = [node for node in work if has_template(node) or node.has(Trait.REDUCTION)]
     chief = next(iter([*heavy, *work, *nodes]), value.node)
     for launch in launches:
         launch.description.result = str(value.type)

@@ -5,16 +5,22 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from torchlower.engines.native.algebra.expressions import Expr
-from torchlower.engines.native.algebra.formulas import Position, Read, Use, sizes_of
-from torchlower.engines.native.algebra.index import ONE, Index, Var, as_index
+from torchlower.engines.native.algebra.formulas import RANDOM_WORD, Position, Read, Use, sizes_of
+from torchlower.engines.native.algebra.index import ONE, Index, Var, as_index, flatten
 from torchlower.engines.native.kernels.nests import split_for
-from torchlower.ir import Node, Trait, Value
+from torchlower.ir import DType, Node, Trait, Value
+from torchlower.ir.composites import is_composite
 
 _DEEPEST, _LARGEST = 48, 256  # nodes; these bound the compiler's recursion and the size of a kernel
 _TOLERATED_REPEATS = 1.25
 _FEWEST_ROWS, _SMALL = 16, 1 << 15
+_LIGHT = {"add", "sub", "mul", "neg", "max", "min", "and", "or", "not", "select", "convert", "bitcast", "shift_right"}
+_LONGEST_RECOMPUTED = 20  # nodes, with the views
+
+Users: TypeAlias = dict[Value, list[Node | None]]
 
 
 @dataclass(eq=False)
@@ -27,6 +33,8 @@ class Group:
     nodes: list[Node] = field(default_factory=list)
     reduces: bool = False
     host: Value | None = None  # the result of the template whose epilogue it is
+    side_results: dict[Value, Position] = field(default_factory=dict)  # what it stores on the way, for later groups
+    recomputes: set[Value] = field(default_factory=set)  # although they may be stored
 
 
 @dataclass(frozen=True)
@@ -66,14 +74,47 @@ def _is_free(node: Node) -> bool:
     return node.has(Trait.VIEW) or not node.operands or is_widening
 
 
-def _is_centring(node: Node, users: dict[Value, list[Node | None]]) -> bool:
+def _is_centring(node: Node, users: Users) -> bool:
     """One cheap operation on a tensor that is stored anyway, such as subtracting its mean."""
     return node.op in ("add", "sub", "mul") and all(
         x.produced_by("broadcast") or len(users[x]) > 1 for x in node.operands
     )
 
 
-def is_fused(node: Node, demands: Collection[Demand], users: dict[Value, list[Node | None]]) -> bool:
+def is_cheaper_to_recompute(value: Value, users: Users) -> bool:
+    """Whether it is a few light operations on random bits, or on one tensor that is needed for more than this.
+
+    A normalized activation and the mask of a dropout are such. To store them would cost memory and a pass over it.
+    """
+    chain: set[Node] = set()
+    sources: set[Value] = set()
+    pending, count = [value], as_index(value.numel).estimate
+    while pending and len(chain) <= _LONGEST_RECOMPUTED and count > _SMALL:
+        node = (x := pending.pop()).node
+        if node is None or not (node.op in _LIGHT or node.has(Trait.VIEW | Trait.COMPARISON)):
+            sources.add(x)
+        elif node not in chain:
+            chain.add(node)
+            pending += [each for each in node.operands if as_index(each.numel).estimate * _FEWEST_ROWS > count]
+    if pending or len(sources) != 1 or value in sources:
+        return False
+    (source,) = sources
+    views = [source, *(node.result for node in chain if node.has(Trait.VIEW) and node.operands[0] is source)]
+    is_shared = any(user not in chain for x in views if x is not value for user in users[x])
+    return is_composite(source.node, RANDOM_WORD) or (is_shared and source.dtype.bits <= DType.F32.bits)
+
+
+def visits_each_once(value: Value, demand: Demand) -> bool:
+    """Whether each trip of the group's loops needs another element, and they need all."""
+    loops, rest = {var for var in demand.group.loops if var.extent != 1}, flatten(demand.position, value.shape)
+    weight = ONE
+    while found := next((var for var in loops if rest.stride(var) == weight), None):
+        loops.remove(found)
+        rest, weight = rest - found.index * weight, weight * found.extent
+    return not loops and rest == 0 and weight == as_index(value.numel) and not demand.is_guarded
+
+
+def is_fused(node: Node, demands: Collection[Demand], users: Users) -> bool:
     """Whether the node is computed by the groups that need it, rather than stored."""
     if not node.operands:
         return True
@@ -95,7 +136,7 @@ def is_fused(node: Node, demands: Collection[Demand], users: dict[Value, list[No
     return is_outermost and is_shared_well and group.body is not None and group.host is None and not group.in_order
 
 
-def as_epilogue(value: Value, demand: Demand, axes: Sequence[Var]) -> dict[Var, Index] | None:
+def as_epilogue(value: Value, demand: Demand, axes: Sequence[Var], innermost: int | None) -> dict[Var, Index] | None:
     """The group's loop variables in terms of the axes of a template's result, if it visits each element just once."""
     group = demand.group
     if not group.can_be_hosted or group.host is not None or group.reduces or demand.is_guarded:
@@ -112,8 +153,9 @@ def as_epilogue(value: Value, demand: Demand, axes: Sequence[Var]) -> dict[Var, 
         var, outer, inner = split
         loops[loops.index(var) : loops.index(var) + 1] = outer, inner
         replace({var: outer.index * inner.extent + inner.index})
-    last = next((digit for digit, size in zip(position[::-1], value.shape[::-1], strict=True) if size != 1), None)
-    if loops and (last is None or last.stride(loops[-1]) != 1):  # the epilogue's stores would be scattered
+    if loops and (
+        innermost is None or position[innermost].stride(loops[-1]) != 1
+    ):  # the epilogue's stores would be scattered
         return None
     digits: dict[Var, Index] = {}
     for digit, axis, size in zip(position, axes, sizes_of(value), strict=True):

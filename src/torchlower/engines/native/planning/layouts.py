@@ -4,11 +4,13 @@ Templates fix the order of their results, and everything else follows its operan
 channels-last from end to end, whatever transposes and reshapes it is written with.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from torchlower.engines.native.algebra.formulas import reshape_groups
+from torchlower.engines.native.kernels.kernel_gradient import gradient_order, is_kernel_gradient
 from torchlower.ir import Graph, Node, Trait, Value
+from torchlower.ir.composites import is_composite
 
 _NONE, _TRANSPOSED, _FIXED = range(3)  # how much an order matters
 
@@ -19,10 +21,14 @@ class _Wish(NamedTuple):
 
 
 class Layouts:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, row_major: Collection[Value] = ()) -> None:
         self._wishes: dict[Value, _Wish] = {}
         for node in graph.nodes:
-            if node.results and node.operands and (wish := self._wish_of(node)):
+            if is_composite(node, "attention_backward"):  # each gradient lies as its operand does
+                self._wishes |= {x: self._wish(like) for x, like in zip(node.results, node.operands[1:], strict=False)}
+            elif node.results and node.results[0] in row_major:
+                self._wishes[node.results[0]] = _Wish(range(node.results[0].rank), _FIXED)
+            elif node.results and node.operands and (wish := self._wish_of(node)):
                 self._wishes[node.results[0]] = wish
 
     def __getitem__(self, value: Value) -> Sequence[int]:
@@ -38,8 +44,10 @@ class Layouts:
         match node.op:
             case "dot_general" | "conv":
                 return _Wish(range(result.rank), _FIXED)
-            case "composite":
+            case "composite" if node["name"] == "attention":
                 return _Wish([*(axis for axis in order if axis != result.rank - 1), result.rank - 1], _FIXED)
+            case "composite" if is_kernel_gradient(node):
+                return _Wish(gradient_order(node), _FIXED)
             case "slice" | "reverse" | "pad" | "window" | "dynamic_slice":
                 return _Wish(order, strength)
             case "transpose":

@@ -22,7 +22,7 @@ from torchlower.engines.native.runtime.peak import peak_flops
 from torchlower.engines.profile import KernelTime, Profile
 from torchlower.errors import ArgumentError
 from torchlower.ir import DType, Graph
-from torchlower.passes.exactness import exact_convolutions
+from torchlower.passes.exactness import exact_convolutions, is_convolution
 from torchlower.tensors import CPU, TORCH_DTYPES
 
 _HUGE_PAGE = 2 << 20
@@ -80,7 +80,7 @@ class NativeExecutable:
             and jit.function(jit.runtime()[library.ALLOW_MATRIX_UNIT], 0, returns=True)()
         ):
             processor = processor.without_matrix_unit()
-        module, has_convolutions = Module(processor), any(node.op == "conv" for node in graph.walk())
+        module, has_convolutions = Module(processor), any(map(is_convolution, graph.walk()))
         program = plan(
             module, graph, donated, Liberties(exact_convolutions(graph) if has_convolutions else (), winograd, bf16)
         )
