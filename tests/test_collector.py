@@ -28,7 +28,7 @@ class Cycle:
 
 def old_garbage():
     cycle = Cycle()
-    gc.collect(0)
+    gc.collect(1)
     return weakref.ref(cycle)
 
 
@@ -68,6 +68,28 @@ def test_settings_that_the_user_chooses_meanwhile_stay():
     with collecting_rarely():
         gc.set_threshold(1, 2, 3)
     assert gc.get_threshold() == (1, 2, 3)
+
+
+def test_what_the_user_froze_stays_frozen():
+    gc.collect()
+    gc.freeze()
+    try:
+        with collecting_rarely():
+            pass
+        assert gc.get_freeze_count() > 0
+    finally:
+        gc.unfreeze()
+
+
+def test_a_series_of_compilations_does_not_put_off_the_full_collection_for_ever():
+    gc.collect()
+    counts = []
+    for _ in range(2):
+        with collecting_rarely():
+            for _ in range(3):
+                gc.collect(1)
+        counts.append(gc.get_count()[2])
+    assert counts[1] >= 3
 
 
 @pytest.mark.parametrize("is_enabled", [True, False])

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_YOUNG_ONLY = (50_000, 2**30)
+_NEVER = 2**30
 _TOLERATED_GROWTH = 256 << 20  # bytes
 
 
@@ -20,24 +20,35 @@ class _Restraint:
     def __init__(self) -> None:
         self._lock = threading.RLock()  # a finalizer may compile
         self._holders = 0
-        self._thresholds: tuple[int, int] | None = None  # the user's, while ours are set
+        self._thresholds: tuple[tuple[int, ...], tuple[int, ...]] | None = None  # the user's and ours, while held
         self._peak = 0
+        self._postponed_at = -1  # how many full collections there had been
 
     def hold(self) -> None:
         with self._lock:
             self._holders += 1
-            young, middle, _ = gc.get_threshold()
-            if self._holders == 1 and gc.isenabled() and young and (peak := _peak_memory()):
-                self._thresholds, self._peak = (young, middle), peak
-                gc.set_threshold(*_YOUNG_ONLY)
+            users = gc.get_threshold()
+            if self._holders == 1 and gc.isenabled() and users[0] and (peak := _peak_memory()):
+                gc.set_threshold(users[0], users[1], _NEVER)
+                self._thresholds, self._peak = (users, gc.get_threshold()), peak
 
     def release(self) -> None:
         with self._lock:
             self._holders -= 1
             if not self._holders and self._thresholds:
-                if gc.get_threshold()[:2] == _YOUNG_ONLY:  # or else the user has chosen others since
-                    gc.set_threshold(*self._thresholds)
-                self._thresholds = None
+                self.collect_if_grown()
+                self._postpone()
+                (users, ours), self._thresholds = self._thresholds, None
+                if gc.get_threshold() == ours:  # or else the user has chosen others since
+                    gc.set_threshold(*users)
+
+    def _postpone(self) -> None:
+        """Restarts the count towards the full collection that is overdue now, but never twice for the same one."""
+        done = gc.get_stats()[-1]["collections"]
+        if done != self._postponed_at and not gc.get_freeze_count():
+            self._postponed_at = done
+            gc.freeze()
+            gc.unfreeze()
 
     def collect_if_grown(self) -> None:
         if self._thresholds and gc.isenabled() and (peak := _peak_memory()) > self._peak + _TOLERATED_GROWTH:
