@@ -103,7 +103,7 @@ def test_accumulation_over_batches_of_two_sizes():
     groups = Groups(model, sgd, accumulate=2, sharding=GRID, dynamic_shapes=(rows, rows))
     for _ in range(2):
         groups.train(*((torch.randn(size, 8), torch.randn(size, 4)) for size in (4, 6)))
-    with pytest.raises(ArgumentError, match="must divide among 2 devices"):
+    with pytest.raises(LoweringError, match="size 5, which does not divide"):
         groups.step(torch.randn(5, 8), torch.randn(5, 4))
     assert groups.step.compilations == 2
 

@@ -165,6 +165,10 @@ def test_refusals():
     with pytest.raises(torchlower.LoweringError, match=r"clears the gradient of '2\.weight'"):
         torchlower.train_step(model, sgd(model), clearing, accumulate=2)(batch()[0])
 
+    table = nn.Embedding(5, 3, sparse=True)
+    with pytest.raises(torchlower.LoweringError, match="gradient is sparse"):
+        torchlower.train_step(table, sgd(table), lambda m, x: m(x).sum(), accumulate=2)(torch.tensor([1]))
+
     gain = torch.ones((), requires_grad=True)
     step = torchlower.train_step(
         model, sgd(model), lambda m, x: m(x).sum() * gain, accumulate=2, before_update=lambda _: gain.sub_(gain.grad)

@@ -97,6 +97,30 @@ def test_a_size_for_which_the_trace_does_not_hold_gets_another_program(loss_fn, 
     assert twins.step.compilations == compilations
 
 
+@pytest.mark.parametrize("lengths", [(8, 3, 20), (3, 8, 20)])
+def test_a_length_that_leaves_one_element_gets_another_program(lengths):
+    shapes = ({2: LENGTH},)
+    twins = Twins(nn.Conv1d(2, 2, 3), sgd, lambda m, x: m(x).sin().mean(), dynamic_shapes=shapes, engine="interpreter")
+    for length in lengths:
+        twins.train(torch.randn(2, 2, length))
+    assert twins.step.compilations == 2
+
+
+def test_a_kept_tensor_and_a_kept_size_follow_the_batch():
+    def loss_fn(model, x):
+        model.sizes.append(x.shape[0])
+        model.last = y = model(x)
+        return y.sum() / x.shape[0] ** 0.5
+
+    model = nn.Linear(4, 3)
+    model.sizes, model.last = [], None
+    twins = Twins(model, sgd, loss_fn, dynamic_shapes=ROWS[:1], engine="interpreter")
+    for size in (3, 5, 2):
+        twins.train(batch(size)[0])
+        torch.testing.assert_close(model.last, twins.eager.last)
+    assert (model.sizes, twins.step.compilations) == ([3, 5, 2], 1)
+
+
 def test_batch_norm_refuses_a_single_value_as_in_eager():
     model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3))
     step = torchlower.train_step(model, sgd(model), squared_error, dynamic_shapes=ROWS, engine="interpreter")

@@ -9,7 +9,7 @@ from torchlower.distributed.placing import named_parameters, place
 from torchlower.frontends.pytorch.capture.program import Program
 from torchlower.options import Split
 from torchlower.runtime import processes
-from torchlower.sharding import Sharding, input_splits, mesh_axes, parameter_splits
+from torchlower.sharding import Sharding, check_divides, input_splits, mesh_axes, parameter_splits
 
 States = Mapping[torch.Tensor, Mapping[str, Any]]
 
@@ -41,8 +41,12 @@ class StepSharding:
 
     def whole_batch(self, names: Sequence[str], leaves: Sequence[Any]) -> list[Any]:
         ranks = [(name, x.ndim) for name, x in zip(names, leaves, strict=True) if isinstance(x, torch.Tensor)]
-        mesh, splits = self._mesh, iter(input_splits(self._sharding, ranks))
-        return [processes.as_whole(mesh, x, next(splits)) if isinstance(x, torch.Tensor) else x for x in leaves]
+        splits = dict(zip(dict(ranks), input_splits(self._sharding, ranks), strict=True))
+        mesh, whole = self._mesh, dict(zip(names, leaves, strict=True))
+        for name, split in splits.items():
+            whole[name] = processes.as_whole(mesh, whole[name], split)
+            check_divides(mesh_axes(self._sharding), split, name, whole[name].shape)  # no other program would take it
+        return list(whole.values())
 
     def keep_own_parts(self) -> None:
         """Comes before the optimizer's first states are made, so that they are never whole."""

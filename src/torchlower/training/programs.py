@@ -84,21 +84,21 @@ class Programs:
 
     @collecting_rarely()
     def _compile(self, call: Call, batch: Batch) -> Variant:
-        """A dynamic size of 1 gets a program of its own only where the program for all sizes would be wrong for it."""
-        has_ones = 1 in batch.sizes().values()
-        is_general_known = any(variant.fits_but_for_sizes(call) and variant.is_general for variant in self.variants)
-        variant = self._add(call, batch, fixes_ones=has_ones and is_general_known)
-        if has_ones and variant.is_general and not variant.fits(call):
-            variant = self._add(call, batch, fixes_ones=True)
+        """A dynamic size gets a program of its own only where the program for all sizes does not hold for it."""
+        sizes = batch.sizes().values()
+        is_known = any(variant.is_general and variant.fits_but_for_sizes(call) for variant in self.variants)
+        variant = self._add(call, batch, is_general=not is_known and all(size > 0 for size in sizes))
+        if variant.is_general and 1 in sizes and not variant.fits(call):
+            variant = self._add(call, batch, is_general=False)
         return variant
 
-    def _add(self, call: Call, batch: Batch, fixes_ones: bool) -> Variant:
+    def _add(self, call: Call, batch: Batch, is_general: bool) -> Variant:
         stage = call.key.stage
         alike = (variant for variant in self.variants if variant.key.stage.has_backward == stage.has_backward)
         cause = next((variant.difference(call) for variant in alike), "the batch")
         numbers = {name: self._number_tensors[name] for name in call.numbers}
-        traced = self._trace(stage, call.snapshot, numbers, batch, self._options, fixes_ones=fixes_ones)
-        variant = Variant(call, traced, compile_step(traced.program, self._options), is_general=not fixes_ones)
+        traced = self._trace(stage, call.snapshot, numbers, batch, self._options, is_general=is_general)
+        variant = Variant(call, traced, compile_step(traced.program, self._options), is_general)
         if not self.variants.add(variant, cause=cause).fits_but_for_sizes(call):
             raise LoweringError(f"'{variant.guards.changed}' changed while the step was compiled", "capture")
         return variant
@@ -111,10 +111,10 @@ class Programs:
         batch: Batch,
         options: CompileOptions,
         is_portable: bool = False,
-        fixes_ones: bool = False,
+        is_general: bool = True,
     ) -> TracedStep:
         with keeping_whole(whole_operators(options)):
-            traced = trace_step(self._recipe, stage, snapshot, numbers, batch, is_portable, fixes_ones)
+            traced = trace_step(self._recipe, stage, snapshot, numbers, batch, is_portable, is_general)
         if self._placing is None:
             return traced
         return replace(traced, program=self._placing.place(traced.program, snapshot.states, snapshot.gradients))

@@ -28,7 +28,7 @@ class Call(NamedTuple):
 
 class Variant:
     def __init__(self, call: Call, traced: TracedStep, function: CompiledFunction, is_general: bool) -> None:
-        """It `is_general` unless it was traced for dynamic sizes of 1 alone."""
+        """It `is_general` if it was traced for all dynamic sizes, and not for some that such a trace left out."""
         self.key, self.snapshot, self.layout = call.key, call.snapshot, call.snapshot.layout
         self.function, self.is_general, self._is_dynamic = function, is_general, traced.is_dynamic
         self.guards, self._branches, self._effects = traced.guards, traced.branches, traced.effects

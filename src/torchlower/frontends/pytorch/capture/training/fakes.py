@@ -81,5 +81,6 @@ def overwrite(replaced: Sequence[tuple[str, torch.Tensor, Any]]) -> None:
 
 
 def is_like(old: Any, new: Any) -> bool:
-    are_tensors = isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor)
-    return are_tensors and (new.shape, new.dtype) == (old.shape, old.dtype)
+    """Comparing a dynamic size would fix it."""
+    are_static = all(isinstance(x, torch.Tensor) and all(type(size) is int for size in x.shape) for x in (old, new))
+    return are_static and (new.shape, new.dtype) == (old.shape, old.dtype)

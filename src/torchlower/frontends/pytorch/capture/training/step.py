@@ -155,6 +155,8 @@ class Step:
             fake, total = self._fakes.of([parameter, accumulator])
             if self.stage.has_backward:
                 fake.grad = total
+                if fake.requires_grad:
+                    fake.register_hook(_refuse_sparse)
             elif self.snapshot.name_of(parameter) in self.stage.received:
                 fake.grad = (total * numbers[GRADIENT_SCALE]).to(total.dtype)
                 total.zero_()
@@ -256,6 +258,11 @@ class Step:
         else:
             return
         raise UnsupportedError(f"{type(value).__name__} averages gradients where a trace cannot see it; {remedy}")
+
+
+def _refuse_sparse(gradient: torch.Tensor | None) -> None:
+    if gradient is not None and gradient.layout != torch.strided:
+        raise UnsupportedError("a gradient is sparse, and only dense ones are accumulated")
 
 
 @contextlib.contextmanager

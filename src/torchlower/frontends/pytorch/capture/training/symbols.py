@@ -28,21 +28,22 @@ _ASSUMED = "the step was traced under an assumption"
 class _LocatingShapeEnv(ShapeEnv):
     def __init__(self) -> None:
         super().__init__()
-        self.replaced_at: dict[sympy.Symbol, str] = {}
+        self.replaced_at: dict[sympy.Symbol, traceback.StackSummary] = {}
 
     def _set_replacement(self, a: sympy.Symbol, tgt: sympy.Expr, msg: str) -> None:
-        self.replaced_at.setdefault(a, "".join(traceback.format_stack()))
+        self.replaced_at.setdefault(a, traceback.extract_stack())
         super()._set_replacement(a, tgt, msg)
 
 
 class Symbols:
-    def __init__(self, batch: Batch, fixes_ones: bool) -> None:
-        """A size of 1 is traced as if it were 2, for a program that serves all sizes, unless `fixes_ones`."""
+    def __init__(self, batch: Batch, is_general: bool) -> None:
+        """A general trace is for all sizes, and takes a 1 for a 2. Another is for sizes that such a one left out."""
+        self._is_general = is_general
         self.shape_env = _LocatingShapeEnv()
         self._symbols: dict[Dimension, sympy.Symbol] = {}
         self._branches: list[sympy.Basic] = []
         for dimension, size in batch.sizes().items():
-            is_fixed = size < 1 or (size == 1 and (fixes_ones or dimension.may_be_fixed))
+            is_fixed = size < 1 or (size == 1 and (not is_general or dimension.may_be_fixed))
             if not is_fixed and dimension.upper > max(dimension.lower, _TRACED_FROM):
                 self._symbols[dimension] = self._create(dimension, max(size, _TRACED_FROM))
 
@@ -91,13 +92,8 @@ class Symbols:
         shape_env, sizes = self.shape_env, Sizes()
         for dimension, symbol in self._symbols.items():
             replacement = shape_env.replace(symbol)
-            if replacement.is_Integer and not dimension.may_be_fixed:
-                reason = (
-                    f"the step fixes the dynamic size '{dimension.name}', as `len`, `int`, `range` or a static size "
-                    "that must equal it does; use `.shape` and tensor operators, or declare it as Dim.AUTO"
-                )
-                place = Location("", *users_line(shape_env.replaced_at.get(symbol, "")))
-                raise LoweringError([Problem(reason, place)], "capture")
+            if replacement.is_Integer and self._is_general and not dimension.may_be_fixed:
+                _refuse_fixed(dimension, shape_env.replaced_at[symbol])
             if replacement == symbol:
                 lower, upper = finite_range(shape_env.var_to_range[symbol])
                 lower = max(dimension.lower, 1) if lower == _TRACED_FROM else lower
@@ -109,6 +105,16 @@ class Symbols:
             branches = sizes.conditions(map(shape_env.replace, dict.fromkeys(self._branches)), _ASSUMED)
             requirements = [*sizes.requirements(guards, _ASSUMED), *(each for each in branches if not each.holds())]
         return sizes, list(dict.fromkeys(requirements))
+
+
+def _refuse_fixed(dimension: Dimension, stack: traceback.StackSummary) -> None:
+    if any(frame.name == "is_contiguous" for frame in stack):
+        return  # PyTorch has met a size of 1 that follows from this one, which says nothing of other batches
+    reason = (
+        f"the step fixes the dynamic size '{dimension.name}', as `len`, `int`, `range` or a static size that must "
+        "equal it does; use `.shape` and tensor operators, or declare it as Dim.AUTO"
+    )
+    raise LoweringError([Problem(reason, Location("", *users_line("".join(stack.format()))))], "capture")
 
 
 def _is_in_model(frame: Any) -> bool:

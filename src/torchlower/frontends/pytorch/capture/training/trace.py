@@ -49,12 +49,12 @@ def trace_step(
     numbers: Mapping[str, torch.Tensor],
     batch: Batch,
     is_portable: bool,
-    fixes_ones: bool,
+    is_general: bool,
 ) -> TracedStep:
     """`numbers` has the hyperparameters by slot name. A portable step runs without Python, and so without effects."""
     derived, resident = derived_buffers(recipe.model), snapshot.with_attributes()
     sources = [Source("resident", name, derived.get(id(x), x), True) for name, x in {**resident, **numbers}.items()]
-    symbols = Symbols(batch, fixes_ones)
+    symbols = Symbols(batch, is_general)
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=symbols.shape_env, static_shapes=True)
     try:
         with TRACING_LOCK, torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
