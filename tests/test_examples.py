@@ -91,15 +91,18 @@ def test_greedy_text_equals_that_of_transformers(name, engine, monkeypatch):
 
 
 def test_fine_tuning_a_small_gpt_with_dropout():
-    losses = list(train.fine_tune(small_gpt(1, dropout=0.1), torch.randint(64, (2, 8)), 20, learning_rate=1e-2))
+    tokens = torch.randint(64, (2, 8))
+    batches = [(tokens[:, :length], torch.ones(2, length, dtype=torch.int64)) for length in (6, 8)] * 15
+    losses = list(train.fine_tune(small_gpt(1, dropout=0.1), batches, learning_rate=1e-2))
     assert losses[-1] < losses[0] / 2
 
 
 @pytest.mark.slow
 def test_fine_tuning_distilgpt2():
-    losses = list(train.fine_tune(*train.load(), 6))
-    print(losses)
-    assert losses[-1] < losses[0] - 1
+    model, batches = train.load(2)
+    losses = list(train.fine_tune(copy.deepcopy(model), batches * 4))
+    assert losses == pytest.approx(list(train.fine_tune_in_eager(model, batches * 4)), rel=1e-4)
+    assert losses[-2] < losses[0] - 1
 
 
 def check_losses_track_eager(model, make_optimizer, loss_fn, batches, engine, tolerance):
@@ -118,7 +121,7 @@ def check_losses_track_eager(model, make_optimizer, loss_fn, batches, engine, to
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["xla", "iree"])
+@pytest.mark.parametrize("engine", ["native", "xla", "iree"])
 def test_fifty_steps_of_a_small_gpt(engine):
     batches = [(torch.randint(64, (4, 16)),) for _ in range(5)] * 10
     check_losses_track_eager(small_gpt(2), torch.optim.AdamW, train.next_token_loss, batches, engine, 1e-4)
