@@ -14,8 +14,14 @@ def share(part: Number, parts: Number, total: Number) -> tuple[Val, Val]:
     part, parts, total = map(as_val, (part, parts, total))
     if parts.known == 1:
         return literal(0), total
-    start, end = ((edge * total).to(DType.U64) // larger(parts, 1).to(DType.U64) for edge in (part, part + 1))
-    return start.to(I64), end.to(I64)
+    return _edge(part, parts, total), _edge(part + 1, parts, total)
+
+
+def _edge(part: Val, parts: Val, total: Val) -> Val:
+    """Where a part starts, or for the one after the last, where all end."""
+    return (
+        part * total if parts.known == 1 else ((part * total).to(DType.U64) // larger(parts, 1).to(DType.U64)).to(I64)
+    )
 
 
 class Span(NamedTuple):
@@ -49,7 +55,7 @@ class Block:
             self._heights = sorted({rows.known // tiles.known, -(-rows.known // tiles.known)}, reverse=True)
         self._sharing = kernel.index(tiles), kernel.index(rows)
         self._tiles = share(point.values[var], kernel.index(var.extent), self._sharing[0])
-        self.first, self.end = (share(number, *self._sharing)[0] for number in self._tiles)
+        self.first, self.end = (_edge(number, *self._sharing) for number in self._tiles)
 
     def tiles(self) -> Iterator[Span]:
         first, end = self._tiles
