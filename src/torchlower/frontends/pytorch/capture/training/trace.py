@@ -10,6 +10,7 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.traceback import preserve_node_meta
 
 from torchlower.errors import Location, LoweringError, Problem, UnsupportedError
 from torchlower.frontends.pytorch.capture.gpu import without_gpu_kernels
@@ -74,6 +75,7 @@ def trace_step(
                 without_gpu_kernels(fakes),
                 symbols.tracing(),
                 grouped_products_in_any_float(),
+                preserve_node_meta(False),  # a selective checkpoint would leave its tags on every later trace
             ):
                 module = make_fx(step.run, tracing_mode="fake", _allow_non_fake_inputs=True)(*fakes)
             draws.repeat(module.graph)
