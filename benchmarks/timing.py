@@ -55,13 +55,13 @@ def in_fresh_process(function, *arguments):
         return pool.submit(function, *arguments).result()
 
 
-def check_agreement(actual, expected):
-    """No side is timed unless it agrees with eager to 1e-3 of each output's scale."""
+def check_agreement(actual, expected, tolerance=1e-3):
+    """No side is timed unless it agrees with eager to that share of each output's scale."""
     ours, theirs = [], []
     trees.flatten(actual, ours)
     trees.flatten(expected, theirs)
     for a, b in zip(ours, theirs, strict=True):
-        torch.testing.assert_close(a, b, rtol=0, atol=1e-3 * float(b.abs().max()))
+        torch.testing.assert_close(a, b, rtol=0, atol=tolerance * float(b.abs().max()))
 
 
 def print_row(*cells):

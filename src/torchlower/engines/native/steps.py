@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from torchlower.engines.native.algebra.buffers import Buffer
@@ -45,6 +45,12 @@ class Launch:
     description: Description
     overwritable: set[Buffer] = field(default_factory=set)  # read only at the very element that is being written
     is_copy: bool = False  # of all of the one buffer that it reads
+
+    def on(self, buffers: Mapping[Buffer, Buffer]) -> Launch:
+        """The same kernel on other buffers."""
+        sets = {name: {buffers[x] for x in getattr(self, name)} for name in ("reads", "writes", "overwritable")}
+        parameters = [buffers[x] if isinstance(x, Buffer) else x for x in self.parameters]
+        return replace(self, parameters=parameters, description=replace(self.description), **sets)  # type: ignore[arg-type]
 
 
 @dataclass(eq=False)

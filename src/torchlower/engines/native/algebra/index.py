@@ -97,8 +97,10 @@ _KEY = operator.attrgetter("key")
 class Index:
     """A sum of products of atoms, with integer coefficients."""
 
+    _hash: int | None = None
+
     def __init__(self, terms: Mapping[Monomial, int]) -> None:
-        self.terms = {monomial: factor for monomial, factor in terms.items() if factor}
+        self.terms = terms if all(terms.values()) else {monomial: k for monomial, k in terms.items() if k}
         self.known: int | None = self.terms.get((), 0) if len(self.terms) == (() in self.terms) else None
 
     @functools.cached_property
@@ -110,7 +112,9 @@ class Index:
         return any(atom.is_symbolic for monomial in self.terms for atom in monomial)
 
     def __hash__(self) -> int:
-        return hash(frozenset(self.terms.items()))
+        if self._hash is None:
+            self._hash = hash(frozenset(self.terms.items()))
+        return self._hash
 
     def __eq__(self, other: object) -> bool:
         return self.terms == other.terms if isinstance(other, Index) else self.known == other

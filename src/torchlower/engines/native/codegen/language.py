@@ -81,6 +81,7 @@ class Function:
         self.parameters = [Val(f"%p{position}", I64) for position in range(parameters)]
         self.result = "i64" if returns else "void"
         self.scopes = [Scope()]
+        self.loops = 0  # that have been opened
         self._numbers = itertools.count()
         self._stack: list[str] = []
 
@@ -358,8 +359,8 @@ class Variable:
     def get(self) -> Val:
         return current().effect(f"load {self._like.type}, ptr {self._address}", self._like.dtype, self._like.lanes)
 
-    def set(self, value: Number) -> None:
-        current().do(f"store {alike(self._like, value)[1]}, ptr {self._address}")
+    def set(self, value: Number, stays_in_memory: bool = False) -> None:
+        current().do(f"store {'volatile ' * stays_in_memory}{alike(self._like, value)[1]}, ptr {self._address}")
 
 
 def loop(start: Number, stop: Number | None = None, step: int = 1) -> Iterator[Val]:
@@ -372,8 +373,11 @@ def loop(start: Number, stop: Number | None = None, step: int = 1) -> Iterator[V
     counter, body, after = Variable(first), function.name(), function.name()
     enters = first < end
     with function.scope() as lines:
+        number = function.loops = function.loops + 1
         yield (position := counter.get())
-        counter.set(following := function.effect(f"add nsw {position}, {step}", I64))
+        # LLVM would take long to give each address a counter of its own, which pays only in the innermost loop.
+        following = function.effect(f"add nsw {position}, {step}", I64)
+        counter.set(following, stays_in_memory=function.loops > number)
         function.do(f"br {following < end}, label %{body}, label %{after}")
     function.scopes[-1].lines += [f"br {enters}, label %{body}, label %{after}", f"{body}:", *lines, f"{after}:"]
 

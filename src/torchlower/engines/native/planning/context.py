@@ -1,13 +1,15 @@
 """What all blocks of one program share: the module, the constants, and the choice of templates."""
 
-from collections.abc import Collection, Hashable
+import functools
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from torchlower.engines.native.algebra.buffers import Buffer, Place, Role, constant_buffer, dense
+from torchlower.engines.native.algebra.expressions import Expr
 from torchlower.engines.native.algebra.formulas import sizes_of
-from torchlower.engines.native.algebra.index import product
+from torchlower.engines.native.algebra.index import Var, product
 from torchlower.engines.native.codegen.language import Module
 from torchlower.engines.native.kernels.attention import Attention, is_attention
 from torchlower.engines.native.kernels.attention_gradient import AttentionGradient, is_attention_gradient
@@ -18,13 +20,16 @@ from torchlower.engines.native.kernels.kernel_gradient import (
     is_depthwise_gradient,
     is_kernel_gradient,
 )
+from torchlower.engines.native.kernels.loops import write_loops
 from torchlower.engines.native.kernels.matrix_unit import MatrixUnitProduct
 from torchlower.engines.native.kernels.ordering import Scan, Sort
 from torchlower.engines.native.kernels.outer_product import OuterDot
 from torchlower.engines.native.kernels.product import Product
+from torchlower.engines.native.kernels.repeats import Repeats
 from torchlower.engines.native.kernels.template import Operands, Template
 from torchlower.engines.native.kernels.winograd import Winograd, best_side
 from torchlower.engines.native.kernels.winograd_gradient import WinogradGradient, pays_for_gradient
+from torchlower.engines.native.steps import Launch
 from torchlower.ir import DType, Node, TensorType, Trait, Value
 from torchlower.ir.primitives import free_axes
 
@@ -57,6 +62,11 @@ class Context:
     def __init__(self, module: Module, liberties: Liberties) -> None:
         self.module, self._liberties = module, liberties
         self._constants: dict[Hashable, Buffer] = {}
+        self._repeats = Repeats()
+
+    def loops(self, loops: Sequence[Var], expr: Expr, in_order: bool) -> list[Launch]:
+        write = functools.partial(write_loops, self.module, loops, expr, in_order=in_order)
+        return self._repeats.launches(loops, expr, in_order, write)
 
     def template(self, node: Node, operands: Operands) -> Template:
         if node.op == "conv" and is_depthwise(node):

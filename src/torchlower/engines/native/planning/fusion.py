@@ -42,7 +42,6 @@ from torchlower.engines.native.algebra.formulas import (
     window_starts,
 )
 from torchlower.engines.native.algebra.index import ZERO, Index, Var, product, symbol_of, unflatten
-from torchlower.engines.native.kernels.loops import write_loops
 from torchlower.engines.native.kernels.template import Elements, Epilogue, Template
 from torchlower.engines.native.planning.context import Context, has_template
 from torchlower.engines.native.planning.copies import remove_copies
@@ -448,11 +447,7 @@ class Block:
             return [item]
         if item.host is not None:
             return self._write_template(self._hosts[item], item.value, item.nodes)
-        return _described(
-            write_loops(self.context.module, item.loops, self._body(item), in_order=item.in_order),
-            item.value,
-            item.nodes,
-        )
+        return _described(self.context.loops(item.loops, self._body(item), item.in_order), item.value, item.nodes)
 
     @functools.cached_property
     def _hosts(self) -> Mapping[Group, Template]:

@@ -51,6 +51,10 @@ class Workspace(Words):
 _idle_workspaces: list[Workspace] = []  # all programs share them, so there is one for each call in flight
 
 
+def idle_arena_bytes() -> int:
+    return sum(workspace.words[1] for workspace in _idle_workspaces)
+
+
 def store_constants(buffers: Sequence[Buffer], offsets: Sequence[int], size: int) -> np.ndarray:
     """In the order of their use, so that a prefetch past the end of one layer's weights finds the next one's."""
     slack = _HUGE_PAGE if size >= _HUGE_PAGE else 1

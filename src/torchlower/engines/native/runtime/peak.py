@@ -3,6 +3,7 @@
 import concurrent.futures
 import functools
 import operator
+import os
 import time
 from typing import Any
 
@@ -51,7 +52,11 @@ def peak_flops(threads: int | None = None, processor: Processor | None = None) -
     threads = min(threads or torch.get_num_threads(), processor.cores)
     probe = jit.function(_probe(processor)[_SYMBOL], 1, returns=True)
 
-    def rate(_: int) -> float:
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+
+    def rate(number: int) -> float:
+        if cores:  # or the system may run two of these threads on one core
+            os.sched_setaffinity(0, [cores[number % len(cores)]])
         fastest = float("inf")
         for _ in range(_ROUNDS):
             start = time.perf_counter()
