@@ -57,7 +57,7 @@ def test_a_convolutional_network_with_batch_norm():
     assert twins.step.compilations == 1
 
 
-@pytest.mark.parametrize("engine", ["native", "xla", pytest.param("iree", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("engine", ["native", *(pytest.param(x, marks=pytest.mark.slow) for x in ("xla", "iree"))])
 def test_with_accumulation_and_a_first_batch_of_one(engine):
     groups = Groups(mlp(), adamw, accumulate=2, dynamic_shapes=ROWS, engine=engine)
     groups.train(batch(1), batch(4))
