@@ -1,6 +1,8 @@
+import json
 import os
 import sys
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -110,6 +112,13 @@ def test_run_chooses_among_functions():
     assert "has a, b" in command("run", "m.mlir", "3", status=2).stderr
     np.save("zero.npy", np.zeros(3))
     assert "[1, 1, 1]" in command("run", "m.mlir", "zero.npy", "-f", "b").stdout
+
+
+def test_profile_names_the_users_line_and_writes_a_trace():
+    output = command("profile", "my nét.py:build", "--explain", "--trace", "trace.json").stdout
+    for part in ("of a peak of", "my nét.py:10", "distinct kernels"):
+        assert part in output
+    assert "erf" in json.loads(Path("trace.json").read_text())["traceEvents"][-1]["args"]["fused"]
 
 
 def test_check_fails_on_a_mismatch(monkeypatch):
