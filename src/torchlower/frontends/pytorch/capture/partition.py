@@ -9,21 +9,34 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from torchlower.frontends.pytorch.capture.graphs import aten
 from torchlower.frontends.pytorch.capture.keyed_dropout import draw_from, key_before
+from torchlower.frontends.pytorch.capture.saved_values import (
+    plain_views,
+    recompute_views_of_arguments,
+    save_in_memory_order,
+)
 
 
 def partition(
-    joint: fx.GraphModule, *args: Any, takes_any_operator: bool, **kwargs: Any
+    joint: fx.GraphModule, *args: Any, takes_any_operator: bool, num_fwd_outputs: int, **kwargs: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
-    """Random values are saved even inside a checkpoint, since the backward graph could not draw them again.
-
-    If the engine takes any operator, those of dropout are only its key, and a minimum cut may move operators from one
-    graph to the other.
-    """
+    """Unless the engine takes any operator, none is added, or moved from one graph to the other."""
+    if not takes_any_operator:
+        _save_draws(joint.graph)
+        return default_partition(joint, *args, num_fwd_outputs=num_fwd_outputs, **kwargs)
     for node in joint.graph.find_nodes(op="call_function", target=aten.native_dropout.default):
-        if takes_any_operator and "recompute" in node.meta:
+        if "recompute" in node.meta:
             draw_from(node, key_before(node))
-    for node in joint.graph.nodes:
+    _save_draws(joint.graph)
+    plain_views(joint.graph)
+    recompute_views_of_arguments(joint.graph)
+    forward, backward = min_cut_rematerialization_partition(joint, *args, num_fwd_outputs=num_fwd_outputs, **kwargs)
+    save_in_memory_order(forward, backward, num_fwd_outputs)
+    return forward, backward
+
+
+def _save_draws(joint: fx.Graph) -> None:
+    """Random values are saved even inside a checkpoint, since the backward graph could not draw them again."""
+    for node in joint.nodes:
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and "recompute" in node.meta:
             for each in [node] if isinstance(node.meta.get("val"), torch.Tensor) else [node, *node.users]:
                 each.meta["recompute"] = CheckpointPolicy.PREFER_SAVE
-    return (min_cut_rematerialization_partition if takes_any_operator else default_partition)(joint, *args, **kwargs)
