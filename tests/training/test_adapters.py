@@ -128,6 +128,13 @@ def test_two_steps_both_see_a_write():
     pair.train(x)
 
 
+def test_a_weight_that_was_trained_in_between_is_seen():
+    pair, x = Pair(small_model(), squares), torch.randn(4, 8)
+    for is_trained in (False, True, False):
+        pair.model[1].requires_grad_(is_trained), pair.eager[1].requires_grad_(is_trained)
+        pair.train(x)
+
+
 def test_saving_and_resuming_leave_the_weights_packed():
     pair, x = Pair(small_model(), squares), torch.randn(4, 8)
     pair.train(x)

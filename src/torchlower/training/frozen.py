@@ -1,4 +1,4 @@
-"""Makes constants of a step's frozen matrices, so that the engine packs them once, for as long as nothing writes them."""
+"""Makes constants of a step's frozen matrices, so that the engine packs them once, until something writes them."""
 
 import copy
 import os
