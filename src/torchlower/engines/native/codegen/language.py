@@ -40,13 +40,13 @@ class Module:
         self.declarations: dict[str, None] = {}
         self._names: dict[str, str] = {}
         self._helpers: dict[Hashable, str] = {}
-        self._definitions: list[str] = []
+        self._definitions: list[tuple[bool, str]] = []  # whether it is exported, and its text from the result's type on
 
     def add(self, function: Function, exported_as: str | None = None) -> str:
         text = function.text()
         if exported_as or text not in self._names:
             self._names[text] = name = exported_as or f"{function.title}.{len(self._names)}"
-            self._definitions.append(f"define {'' if exported_as else 'internal '}{function.result} @{name}{text}")
+            self._definitions.append((bool(exported_as), f"{function.result} @{name}{text}"))
         return self._names[text]
 
     def helper(self, write: Callable[..., Function], *arguments: Hashable) -> str:
@@ -55,11 +55,33 @@ class Module:
             self._helpers[key] = self.add(write(self, *arguments))
         return self._helpers[key]
 
+    @property
+    def lines(self) -> int:
+        return sum(text.count("\n") for _, text in self._definitions)
+
     def text(self) -> str:
-        bits = self.processor.vector_bytes * 8
+        return self.parts(1)[0]
+
+    def parts(self, count: int) -> list[str]:
+        """Modules of about equal length that link to make this one. The first has the data, and all that uses it."""
+        data = [line.partition(" ")[0] for line in self.declarations if line.startswith("@")]
+        owners, lengths = [], [0] * count
+        for _, text in self._definitions:
+            owners.append(0 if any(name in text for name in data) else lengths.index(min(lengths)))
+            lengths[owners[-1]] += len(text)
+        bits, linkage = self.processor.vector_bytes * 8, "internal " if count == 1 else "hidden "
         attributes = f'nounwind "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
         header = [f'target triple = "{self.processor.triple}"', f"attributes #0 = {{ {attributes} }}"]
-        return "\n".join([*header, *self.declarations, *self._definitions])
+
+        def part(number: int) -> Iterator[str]:
+            yield from (line for line in self.declarations if number == 0 or not line.startswith("@"))
+            for owner, (is_exported, text) in zip(owners, self._definitions, strict=True):
+                own = owner == number
+                yield f"{'define' if own else 'declare'} {'' if is_exported else linkage}" + (
+                    text if own else text[: text.index(")") + 1]
+                )
+
+        return ["\n".join([*header, *part(number)]) for number in range(count)]
 
 
 @dataclass

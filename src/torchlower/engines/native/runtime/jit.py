@@ -1,18 +1,27 @@
 """From LLVM IR to an object file, and from that to functions in this process."""
 
+import base64
+import contextlib
 import ctypes
 import functools
 import itertools
 import os
+import subprocess
+import sys
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
+import torch
 from llvmlite import binding
 
 from torchlower.engines.cache import cached, versions
 from torchlower.engines.native.codegen.language import Module
 from torchlower.engines.native.processor import host
-from torchlower.engines.native.runtime import library
+from torchlower.engines.native.runtime import library, llvm
+
+_LINES_PER_PROCESS = 8000  # of LLVM IR; fewer compile in little more time than Python takes to start
 
 _libraries = itertools.count()
 
@@ -22,20 +31,33 @@ def _features(module: Module) -> str:
     return ",".join(sign + name for sign, names in reversed(signs) for name in sorted(names))
 
 
+def _target(module: Module) -> tuple[str, str, str]:
+    return module.processor.triple, module.processor.cpu, _features(module)
+
+
 def object_code(module: Module) -> bytes:
-    """The generators do their own unrolling and hoisting, so the passes only turn variables into registers."""
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
-    target = binding.Target.from_triple(module.processor.triple)
-    machine = target.create_target_machine(module.processor.cpu, _features(module), reloc="pic", codemodel="small")
-    parsed = binding.parse_assembly(module.text(), binding.create_context())
-    parsed.data_layout = str(machine.target_data)
-    parsed.verify()
-    passes = binding.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_simplify_cfg_pass()
-    passes.run(parsed, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(0)))
-    return machine.emit_object(parsed)
+    return llvm.object_code(module.text(), *_target(module))
+
+
+def _in_another_process(text: str, target: Sequence[str]) -> bytes | None:
+    environment = {**os.environ, "PYTHONPATH": str(Path(binding.__file__).parents[2])}
+    command = [sys.executable, "-P", "-S", llvm.__file__, *target]
+    with contextlib.suppress(OSError, subprocess.CalledProcessError):
+        return subprocess.run(command, input=text.encode(), capture_output=True, check=True, env=environment).stdout
+    return None
+
+
+def object_files(module: Module) -> list[bytes]:
+    """`llvmlite` compiles one module at a time, so other processes take parts of a large one if they can."""
+    has_python = Path(sys.executable or "").name.startswith("python")  # and not an application that embeds it
+    count = min(module.lines // _LINES_PER_PROCESS, torch.get_num_threads(), host().cores)
+    if count < 2 or not has_python:
+        return [object_code(module)]
+    (own, *others), target = module.parts(count), _target(module)
+    with ThreadPoolExecutor(len(others)) as pool:
+        codes = pool.map(_in_another_process, others, itertools.repeat(target))
+        first = llvm.object_code(own, *target)
+        return [first, *(code or llvm.object_code(text, *target) for code, text in zip(codes, others, strict=True))]
 
 
 @functools.cache
@@ -49,8 +71,10 @@ def _jit() -> Any:
 def load(module: Module, symbols: Sequence[str], imports: Mapping[str, int] | None = None) -> Any:
     """Gives the addresses of `symbols` by name. The code stays loaded for as long as what this returns is alive."""
 
-    def link(code: bytes) -> Any:
-        builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
+    def link(files: Sequence[bytes]) -> Any:
+        builder = binding.JITLibraryBuilder().add_current_process()
+        for code in files:
+            builder.add_object_img(code)
         for name, address in (imports or {}).items():
             builder.import_symbol(name, address)
         for symbol in symbols:
@@ -58,10 +82,11 @@ def load(module: Module, symbols: Sequence[str], imports: Mapping[str, int] | No
         return builder.link(_jit(), f"torchlower{next(_libraries)}")
 
     def build() -> tuple[Any, Any]:
-        code = object_code(module)
-        return link(code), lambda: code
+        files = object_files(module)
+        return link(files), lambda: b" ".join(map(base64.b64encode, files))
 
-    return cached(["native", versions("llvmlite"), module.processor.cpu, _features(module), module.text()], build, link)
+    key = ["native objects", versions("llvmlite"), *_target(module), module.text()]
+    return cached(key, build, lambda stored: link([*map(base64.b64decode, stored.split())]))
 
 
 def function(address: int, parameters: int, *, returns: bool = False) -> Any:
