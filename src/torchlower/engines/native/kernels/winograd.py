@@ -34,6 +34,7 @@ from torchlower.engines.native.steps import Description, Launch
 from torchlower.ir import Node
 
 _FEWEST_CHANNELS = 16
+_LARGEST_FILTERS = 12  # transformed in each call, they may take this many times the memory of the input and the result
 # Costs, in rows of a product.
 _STREAMING = 10  # a product of fewer rows waits for its weights to come from memory
 _FILTER_TRANSFORM = 40
@@ -57,7 +58,9 @@ def best_side(node: Node, is_constant: bool, speed_of_direct: float = 1) -> int 
         transforms = patches * _TRANSFORM_DEPTH * (1 / inputs + 1 / outputs) + (2 if is_constant else _FILTER_TRANSFORM)
         return (side + 2) ** 2 * (max(patches, _STREAMING) + transforms)
 
-    return min([None, *interpolation.POINTS], key=cost) if min(inputs, outputs) >= _FEWEST_CHANNELS else None
+    room = _LARGEST_FILTERS * images * height * width * (inputs + outputs)
+    sides = [side for side in interpolation.POINTS if is_constant or (side + 2) ** 2 * inputs * outputs <= room]
+    return min([None, *sides], key=cost) if min(inputs, outputs) >= _FEWEST_CHANNELS else None
 
 
 class Winograd(Template):

@@ -49,11 +49,11 @@ from torchlower.engines.native.planning.groups import (
     Demand,
     Group,
     as_epilogue,
-    is_cheaper_to_recompute,
     is_fused,
     visits_each_once,
 )
 from torchlower.engines.native.planning.layouts import Layouts
+from torchlower.engines.native.planning.recomputation import Recomputation
 from torchlower.engines.native.steps import Bind, Branch, Check, Launch, Loop, Step
 from torchlower.errors import UnsupportedError
 from torchlower.ir import DType, Graph, Node, TensorType, Trait, Value
@@ -63,7 +63,6 @@ from torchlower.passes.rewrite import refusal
 # Of the steps that belong to one node, its operands are prepared first, and its results handed on last.
 _BEFORE, _DURING, _AFTER = range(3)
 _STORED_FIRST = Use(share=math.inf)
-_LONG_WAIT = 100  # nodes
 
 
 @dataclass(frozen=True)
@@ -83,6 +82,7 @@ class Block:
         self.packed, self.zeros = context.packed, context.zeros
         self._given = dict(zip(graph.arguments, arguments, strict=True))
         self._users = graph.users()
+        self._recomputation = Recomputation(graph, self._users)
         self._uses: dict[Value, list[int]] = defaultdict(list)  # when templates and inner blocks read its place
         self._numbers = {node: number for number, node in enumerate(graph.nodes)}
         self._places: dict[Value, Place] = {}
@@ -155,11 +155,12 @@ class Block:
             source.buffer,
             lambda at: source.offset(functools.reduce(lambda x, view: viewed_position(view, x), views, at)),
         )
-        if value.dtype is dtype and _is_contiguous(place, value, axes):
+        is_kept = not self._recomputation.is_dropped(base, self._now)
+        if is_kept and value.dtype is dtype and _is_contiguous(place, value, axes):
             self._places[base] = source
             self._uses[base].append(self._now)
             return place
-        if (key := (value, order, dtype)) not in self._copies:
+        if (key := (value, order, dtype, is_kept)) not in self._copies:
             place = self._new(TensorType(value.shape, dtype), order)
             self._copies[key] = place, self._fill(place, value, (self._now, _BEFORE), order)
         place, group = self._copies[key]
@@ -284,8 +285,8 @@ class Block:
         is_stored = value in self._places or (node.has(Trait.REDUCTION) and self._is_put_off(demands))
         if is_stored or not is_fused(node, demands, self._users):
             demands = self._recomputing(node, demands) if node.has(Trait.POINTWISE) else demands
-            if value not in self._places and not demands:
-                return
+            is_stored = is_stored or bool(demands and not is_fused(node, demands, self._users))
+        if is_stored:
             first = self._first_to_need(value, demands)
             if not (first and not node.has(Trait.VIEW) and is_fused(node, [first], self._users)):
                 self._fill(self.stored(value), value, (self._now, _DURING), self._layouts[value], computes=True)
@@ -301,13 +302,16 @@ class Block:
         formula(node, demand.position, self._recorder(demand))
 
     def _recomputing(self, node: Node, demands: list[Demand]) -> list[Demand]:
-        """Lets groups compute a cheap value for themselves, and gives the demands that are left."""
-        if not demands or not is_cheaper_to_recompute(node.result, self._users):
-            return demands
-        loading = {x.group for x in demands if not is_fused(node, [x], self._users)}
-        if loading or node.result in self._places:  # its memory is then free sooner, if those that come late do without
-            last = max([self._now, *(self._time(group)[0] for group in loading), *self._uses[node.result]])
-            loading |= {x.group for x in demands if self._time(x.group)[0] < last + _LONG_WAIT}
+        """Lets groups compute the value for themselves where that is better, and gives the demands that are left."""
+        value, able = node.result, [is_fused(node, [demand], self._users) for demand in demands]
+        if demands and all(able) and value not in self._places and self._recomputation.is_cheap(value):
+            loading = set()
+        else:
+            loading = {
+                demand.group
+                for demand, is_able in zip(demands, able, strict=True)
+                if not (is_able and self._recomputation.is_dropped(value, self._time(demand.group)[0]))
+            }
         for demand in demands:
             if demand.group not in loading:
                 demand.group.recomputes.add(node.result)

@@ -8,17 +8,14 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from torchlower.engines.native.algebra.expressions import Expr
-from torchlower.engines.native.algebra.formulas import RANDOM_WORD, Position, Read, Use, sizes_of
+from torchlower.engines.native.algebra.formulas import Position, Read, Use, sizes_of
 from torchlower.engines.native.algebra.index import ONE, Index, Var, as_index, flatten
 from torchlower.engines.native.kernels.nests import split_for
-from torchlower.ir import DType, Node, Trait, Value
-from torchlower.ir.composites import is_composite
+from torchlower.ir import Node, Trait, Value
 
 _DEEPEST, _LARGEST = 48, 256  # nodes; these bound the compiler's recursion and the size of a kernel
 _TOLERATED_REPEATS = 1.25
 _FEWEST_ROWS, _SMALL = 16, 1 << 15
-_LIGHT = {"add", "sub", "mul", "neg", "max", "min", "and", "or", "not", "select", "convert", "bitcast", "shift_right"}
-_LONGEST_RECOMPUTED = 20  # nodes, with the views
 
 Users: TypeAlias = dict[Value, list[Node | None]]
 
@@ -79,29 +76,6 @@ def _is_centring(node: Node, users: Users) -> bool:
     return node.op in ("add", "sub", "mul") and all(
         x.produced_by("broadcast") or len(users[x]) > 1 for x in node.operands
     )
-
-
-def is_cheaper_to_recompute(value: Value, users: Users) -> bool:
-    """Whether it is a few light operations on random bits, or on one tensor that is needed for more than this.
-
-    A normalized activation and the mask of a dropout are such. To store them would cost memory and a pass over it.
-    """
-    chain: set[Node] = set()
-    sources: set[Value] = set()
-    pending, count = [value], as_index(value.numel).estimate
-    while pending and len(chain) <= _LONGEST_RECOMPUTED and count > _SMALL:
-        node = (x := pending.pop()).node
-        if node is None or not (node.op in _LIGHT or node.has(Trait.VIEW | Trait.COMPARISON)):
-            sources.add(x)
-        elif node not in chain:
-            chain.add(node)
-            pending += [each for each in node.operands if as_index(each.numel).estimate * _FEWEST_ROWS > count]
-    if pending or len(sources) != 1 or value in sources:
-        return False
-    (source,) = sources
-    views = [source, *(node.result for node in chain if node.has(Trait.VIEW) and node.operands[0] is source)]
-    is_shared = any(user not in chain for x in views if x is not value for user in users[x])
-    return is_composite(source.node, RANDOM_WORD) or (is_shared and source.dtype.bits <= DType.F32.bits)
 
 
 def visits_each_once(value: Value, demand: Demand) -> bool:

@@ -30,7 +30,7 @@ from torchlower.engines.native.codegen.language import (
     when,
 )
 from torchlower.engines.native.codegen.pointers import Pointer
-from torchlower.engines.native.planning.memory import share_memory
+from torchlower.engines.native.planning.memory import fixed_offsets, share_memory
 from torchlower.engines.native.runtime import library, system
 from torchlower.engines.native.runtime.library import (
     ARENA,
@@ -58,6 +58,7 @@ from torchlower.ir import Graph, sizes
 from torchlower.ir.verifier import observed_sizes
 
 MEASURE, RUN = "torchlower_measure", "torchlower_run"
+_GAP = 3 * CACHE_LINE  # between buffers, so that those of one size do not share the low bits of their addresses
 OUT_OF_MEMORY = -1  # as a status; a positive one counts the messages of the checks from 1
 
 
@@ -202,21 +203,20 @@ class EntryWriter:
             leave()
 
     def _lay_out(self) -> None:
-        """The arena has the bins of fixed size, then each thread's scratch, and then the other bins."""
-        frame, fixed, varying = self._frame, 0, []
-        bins = share_memory(
-            self._program.steps, lambda x: x if self._isolated else (self._is_late(x.bytes), x.bytes.known is None)
-        )
-        for buffers in bins:
+        """The arena has the buffers of fixed size, then each thread's scratch, and then the bins of the others."""
+        frame, fixed, varying, steps = self._frame, 0, [], self._program.steps
+        if not self._isolated:
+            offsets, fixed = fixed_offsets(steps, lambda x: _aligned(x.bytes.estimate) + _GAP)
+            self._where |= {buffer: (ARENA, offset) for buffer, offset in offsets.items()}
+
+        def kind(x: Buffer) -> object | None:
+            return x if self._isolated else self._is_late(x.bytes) if x.bytes.known is None else None
+
+        for buffers in share_memory(steps, kind):
             if self._isolated or self._is_late(buffers[0].bytes):
                 self._hold(buffers)
-            elif buffers[0].bytes.known is None:
-                varying.append(buffers)
             else:
-                self._where |= dict.fromkeys(buffers, (ARENA, fixed))
-                fixed += (
-                    _aligned(max(buffer.bytes.estimate for buffer in buffers)) + 3 * CACHE_LINE
-                )  # against 4K aliasing
+                varying.append(buffers)
         for buffer in self._scratch:
             if self._isolated or buffer.bytes.known is None:
                 self._hold([buffer])
@@ -230,7 +230,7 @@ class EntryWriter:
             largest = as_val(0)
             for size in dict.fromkeys(buffer.bytes for buffer in buffers):
                 largest = larger(largest, self._value(size))
-            end += _aligned(largest) + 3 * CACHE_LINE
+            end += _aligned(largest) + _GAP
         self._reserve(workspace := Pointer.at(frame[WORKSPACE]), end)
         frame[ARENA] = arena = workspace[0]
         for slot, start in starts.items():
