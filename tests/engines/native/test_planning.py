@@ -10,6 +10,7 @@ from torch import nn
 import torchlower
 from tests.engines.native.harness import build, call_guarded
 from tests.engines.native.test_templates import check, normal
+from torchlower.engines.native.runtime import executable
 from torchlower.ir import DType, TensorType, ops
 from torchlower.ir.builder import trace
 from torchlower.ir.composites.random import random_bits
@@ -47,6 +48,32 @@ def test_the_mask_of_a_dropout_is_drawn_again():
     compiled = build(graph, isolated=True)
     assert not any("bool[" in step or "32[35035]" in step for step in steps(compiled.explain()))
     np.testing.assert_allclose(call_guarded(compiled, arrays, True)[0], interpret(graph, arrays)[0], atol=1e-4)
+
+
+def test_the_gradient_of_an_embedding_is_never_stored_whole():
+    def function(table, indices, updates):
+        return table - ops.scatter(ops.zeros_like(table), [indices], updates, "add")
+
+    arrays = [normal(3001, 33), np.array([[7, 3000, 7], [-1, 3001, 0]]), normal(2, 3, 33)]
+    graph = trace(function, [TensorType(x.shape, DType.of(x)) for x in arrays])
+    compiled = build(graph, isolated=True)
+    assert sum("[3001, 33]" in step for step in steps(compiled.explain())) == 1
+    np.testing.assert_array_equal(call_guarded(compiled, arrays, True)[0], interpret(graph, arrays)[0])
+
+
+@pytest.mark.parametrize("activation", [nn.GELU(), nn.ReLU()])
+def test_a_step_keeps_no_more_than_the_results_of_its_products(activation, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(executable, "_idle_workspaces", [])
+    layers = [x for _ in range(8) for x in (nn.Linear(64, 64), nn.LayerNorm(64), nn.Linear(64, 64), activation)]
+    model, x = nn.Sequential(*layers).double(), torch.randn(2048, 64).double()
+    twin = copy.deepcopy(model)
+    step = torchlower.train_step(model, torch.optim.SGD(model.parameters(), 1), lambda m, x: m(x).square().mean())
+    step(x)
+    twin(x).square().mean().backward()
+    torch.optim.SGD(twin.parameters(), 1).step()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    assert 0 < executable.idle_arena_bytes() < (2 * 8 + 7) * x.nbytes
 
 
 @pytest.mark.parametrize("size", [5, 1003])

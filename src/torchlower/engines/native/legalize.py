@@ -5,11 +5,11 @@ import math
 from collections.abc import Mapping
 
 from torchlower.engines.native.algebra.formulas import RANDOM_WORD, sizes_of
-from torchlower.engines.native.algebra.index import as_index
+from torchlower.engines.native.algebra.index import as_index, product
 from torchlower.engines.native.planning.context import has_template
 from torchlower.engines.native.planning.layouts import Layouts
 from torchlower.engines.native.planning.scheduling import effects_first, updates_early
-from torchlower.ir import Graph, Node, TensorType, Trait, Value, ops
+from torchlower.ir import DType, Graph, Node, TensorType, Trait, Value, ops
 from torchlower.ir.builder import building, emit
 from torchlower.ir.composites import COMPOSITES, is_composite
 from torchlower.ir.primitives import free_axes
@@ -41,6 +41,7 @@ def pipeline(updates: Mapping[int, int] | None = None) -> Pipeline:
         Pass.of_rules("transposed_as_phases", convolution.transposed_as_phases),
         Pass.of_rules("plain_convolutions", _explicit_padding, _pointwise_as_dot),
         Pass.of_rules("narrow_products", _narrow_product),
+        Pass.of_rules("sparse_rows", _few_rows_of_a_table),
         fold,
         split_reductions,
         effects_first,
@@ -119,6 +120,22 @@ def _narrow_product(node: Node, operands: list[Value]) -> Replacement:
         for side, (x, free, first) in enumerate([(a, rows, lead), (b, columns, lead + len(rows))])
     ]
     return ops.convert(ops.reduce(factors[0] * factors[1], "add", inner), dtype)
+
+
+def _few_rows_of_a_table(node: Node, operands: list[Value]) -> Replacement:
+    """The gradient of an embedding is mostly zeros. Only the rows that were hit are stored, and users look them up."""
+    if node.op != "scatter" or node["combiner"] != "add" or len(operands) != 3 or ops.splat_of(operands[0]) != 0:
+        return None
+    table, updates, indices = operands
+    (rows, *row), count = table.shape, indices.numel
+    is_sparse = as_index(count).low > 0 and as_index(rows).estimate >= 2 * as_index(count).estimate
+    if not is_sparse or as_index(table.numel).estimate < _LONG_REDUCTION or product(row).estimate < _THIN:
+        return None
+    indices, none = ops.convert(ops.reshape(indices, [count]), DType.I64), ops.convert(count, DType.I64)
+    slots = ops.scatter(ops.broadcast_to(none, [rows]), [indices], ops.arange(count, DType.I64), "min")
+    own = ops.where((indices >= 0) & (indices < rows), ops.gather(slots, [indices]), -1)
+    zeros = ops.full((count + 1, *row), ops.splat_of(table), table.dtype)  # the last is for all rows that were not hit
+    return ops.gather(ops.scatter(zeros, [own], ops.reshape(updates, (count, *row)), "add"), [slots])
 
 
 def split_reductions(graph: Graph) -> Graph:

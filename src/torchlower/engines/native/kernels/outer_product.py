@@ -13,19 +13,20 @@ from torchlower.engines.native.algebra.expressions import Expr
 from torchlower.engines.native.algebra.formulas import Position, converted
 from torchlower.engines.native.algebra.index import ONE, Index, Var, as_index, ceil_div, maximum, minimum, product
 from torchlower.engines.native.codegen.kernel import Kernel, Point
-from torchlower.engines.native.codegen.language import I64, Module, Val, literal, loop, only_if, smaller
+from torchlower.engines.native.codegen.language import I32, I64, Module, Val, literal, loop, only_if, select, smaller
 from torchlower.engines.native.codegen.pointers import Pointer
 from torchlower.engines.native.kernels.blocks import Span, share
 from torchlower.engines.native.kernels.contractions import DotAxes
 from torchlower.engines.native.kernels.loops import overwritable
 from torchlower.engines.native.kernels.partial_sums import PartialSums
 from torchlower.engines.native.kernels.template import Epilogue, Operands, Template
-from torchlower.engines.native.kernels.tiles import BF16, Tile, finish, pack
+from torchlower.engines.native.kernels.tiles import Tile, finish, pack, prefetch_panel
 from torchlower.engines.native.processor import Processor
 from torchlower.engines.native.steps import Description, Launch
 from torchlower.ir import Node
 
-_DEEPEST, _TALLEST, _MOST_PANELS = 512, 384, 8  # of what a unit packs and sums at a time
+_SHALLOWEST, _DEEPEST, _TALLEST, _MOST_PANELS = 128, 512, 384, 8  # of what a unit packs and sums at a time
+_LINES_AT_ONCE = 16
 _EVEN_ENOUGH = 0.85  # the share of the threads' time that units must fill
 
 
@@ -46,83 +47,104 @@ class OuterProduct(Template):
     def result_position(self) -> Position:
         raise NotImplementedError
 
+    def result_order(self) -> Sequence[int]:
+        return range(self.type.rank)
+
     def write(self, module: Module, *epilogues: Epilogue | None) -> list[Launch]:
         assert epilogues[0] is not None
         tile = Tile.for_columns(module.processor, self.n.extent, self.dtype)
-        tile = tile.paired() if self.in_pairs else tile
-        band = replace(tile, vectors=max(math.lcm(tile.rows, tile.lanes) // tile.lanes, 2))  # a panel of the left
-        bands, across = ceil_div(self.m.extent, band.width), ceil_div(self.n.extent, tile.width)
-        panels, together = self.tap.extent * across, 1 + self.in_pairs
+        self.tile = tile = tile.paired() if self.in_pairs else tile
+        self.band = band = replace(tile, vectors=max(math.lcm(tile.rows, tile.lanes) // tile.lanes, 2))
+        bands, self.across = ceil_div(self.m.extent, band.width), ceil_div(self.n.extent, tile.width)
+        panels, together = self.tap.extent * self.across, 1 + self.in_pairs
         most_bands, most_panels = min(_TALLEST // band.width, bands.high), min(_MOST_PANELS, panels.high)
-        deepest = min(_DEEPEST, module.processor.cache_bytes // 2048) * together
+        deepest = min(max(module.processor.cache_bytes // 4096, _SHALLOWEST), _DEEPEST) * together
         block, group, part = map(Var, self._cut(module.processor, bands, most_bands, panels, deepest))
-        partial = PartialSums(self.type, part, epilogues[0], self.result_order())
-        epilogue = partial.of_part.at(self.result_position())
-        passes = maximum(ceil_div(self.k.extent, part.extent * deepest), 1)
-        room, panel_sums = (
-            min(self.k.extent.high, deepest) + together * tile.lanes,
-            most_bands * band.width * tile.width,
-        )
+        self.partial = PartialSums(self.type, part, epilogues[0], self.result_order())
+        self.epilogue = self.partial.of_part.at(self.result_position())
+        self.passes = passes = maximum(ceil_div(self.k.extent, part.extent * deepest), 1)
+        self.room = min(self.k.extent.high, deepest) + together * tile.lanes
+        panel_sums = most_bands * band.width * tile.width
         left, right = (x if x.dtype is tile.stored else converted(x, self.dtype) for x in self.factors())
 
         with Kernel(module, "outer_product") as kernel:
             size = kernel.index
-            table, sums, rows, columns = kernel.scratch(
+            self.table, sums, self.rows, self.columns = kernel.scratch(
                 (I64, tile.rows),
                 (self.dtype, tile.rows * tile.width if passes == 1 else most_panels * panel_sums),
-                (BF16 if self.in_pairs else self.dtype, most_bands * room * band.width),
-                (BF16 if self.in_pairs else self.dtype, room * tile.width),
+                (tile.stored, most_bands * self.room * band.width),
+                (tile.stored, self.room * tile.width),
             )
             for unit in kernel.units(self.batch, part, block, group):
                 first_band, end_band = share(unit.values[block], size(block.extent), size(bands))
                 first_panel, end_panel = share(unit.values[group], size(group.extent), size(panels))
+                start = first_band * band.width
+                tiles = (smaller(end_band * band.width, size(self.m.extent)) - start + (tile.rows - 1)) // tile.rows
                 for sweep in loop(size(passes)):
                     stretch = unit.values[part] * size(passes) + sweep
                     top, bottom = share(stretch, size(part.extent * passes), size(self.k.extent))
-                    depths = self.k, top, bottom - top
-                    for i in loop(end_band - first_band):
-                        first = (first_band + i) * band.width
-                        pack(kernel, band, left, unit, depths, (self.m, first), rows + i * (room * band.width))
+                    self._pack_left(kernel, left, unit, (top, bottom), start, end_band - first_band)
                     for panel in loop(first_panel, end_panel):
-                        column = panel % size(maximum(across, 1)) * tile.width
-                        point = unit.at(self.tap, panel // size(maximum(across, 1))).at(self.n, column)
-                        pack(kernel, tile, right, point, depths, (self.n, column), columns)
-                        start = first_band * band.width
-                        for row in loop(0, smaller(end_band * band.width, size(self.m.extent)) - start, tile.rows):
-                            source = rows + row // band.width * (room * band.width) + row % band.width * together
-                            own = sums if passes == 1 else sums + (panel - first_panel) * panel_sums + row * tile.width
-                            span = Span.whole(start + row, size(self.m.extent), tile.rows)
-                            is_last = literal(True) if passes == 1 else sweep.eq(size(passes - 1))
-                            self._prepare(kernel, point, span, tile, table, source, epilogue, is_last)
-                            tile.multiply(span, table, columns, bottom - top, own, adds=sweep, step=band.width)
-                            for _ in only_if(is_last):
-                                where = (self.m, span.first, span.end), (self.n, column)
-                                finish(kernel, epilogue, point, *where, own, tile.width, partial.dtype)
+                        wraps, depth = (panel + 1).eq(end_panel), bottom - top
+                        point, ahead = (
+                            self._at(kernel, unit, x) for x in (panel, select(wraps, first_panel, panel + 1))
+                        )
+                        later = (self.k, select(wraps, bottom, top), depth), (self.n, ahead.values[self.n])
+                        pack(
+                            kernel,
+                            tile,
+                            right,
+                            point,
+                            (self.k, top, depth),
+                            (self.n, point.values[self.n]),
+                            self.columns,
+                        )
+                        for number in loop(tiles):
+                            prefetch_panel(kernel, tile, right, ahead, *later, (number, tiles))
+                            own = (panel - first_panel) * panel_sums + number * (tile.rows * tile.width)
+                            self._multiply(
+                                kernel, point, start, number, depth, sweep, sums + (0 if passes == 1 else own)
+                            )
         units = product(var.extent for var in (self.batch, part, block, group)).estimate
         description = Description("bf16 " * self.in_pairs + self.kind, self.flops)
         launch = kernel.launch(description, self.flops.estimate / 4 / tile.lanes / max(units, 1))
-        launch.overwritable = overwritable(epilogue.store, beside=[left, right])
-        return [launch, *partial.total(module)]
+        launch.overwritable = overwritable(self.epilogue.store, beside=[left, right])
+        return [launch, *self.partial.total(module)]
 
-    def result_order(self) -> Sequence[int]:
-        return range(self.type.rank)
+    def _at(self, kernel: Kernel, unit: Point, panel: Val) -> Point:
+        across = kernel.index(maximum(self.across, 1))
+        return unit.at(self.tap, panel // across).at(self.n, panel % across * self.tile.width)
 
-    def _prepare(
-        self,
-        kernel: Kernel,
-        point: Point,
-        span: Span,
-        tile: Tile,
-        table: Pointer,
-        source: Pointer,
-        epilogue: Epilogue,
-        is_last: Val,
+    def _pack_left(
+        self, kernel: Kernel, left: Expr, unit: Point, depths: tuple[Val, Val], start: Val, bands: Val
     ) -> None:
+        """Into bands, which are panels that hold a whole number of tiles. It reads across them, as the elements lie."""
+        (top, bottom), band, step = depths, self.band, _LINES_AT_ONCE * (1 + self.in_pairs)
+        for done in loop(0, bottom - top, step):
+            some = self.k, top + done, smaller(bottom - top - done, step)
+            for i in loop(bands):
+                target = self.rows + (i * self.room + done) * band.width
+                pack(kernel, band, left, unit, some, (self.m, start + i * band.width), target)
+
+    def _multiply(
+        self, kernel: Kernel, point: Point, start: Val, number: Val, depth: Val, sweep: Val, sums: Pointer
+    ) -> None:
+        """One tile of the block from `start`, and its epilogue if this is the last sweep."""
+        tile, width, row = self.tile, self.band.width, number * self.tile.rows
+        span = Span.whole(start + row, kernel.index(self.m.extent), tile.rows)
+        is_last = literal(True) if self.passes == 1 else sweep.eq(kernel.index(self.passes - 1))
+        source = Pointer(
+            (self.rows + row // width * (self.room * width)).register, I32 if self.in_pairs else self.dtype
+        )
         for i in range(tile.rows):
-            table[i] = (source + i * (1 + self.in_pairs)).address
+            self.table[i] = (source + row % width + i).address
         for _ in only_if(is_last):
-            for row in loop(span.first, span.end):
-                epilogue.prefetch(kernel, point.at(self.m, row), self.n, tile.width)
+            for each in loop(span.first, span.end):
+                self.epilogue.prefetch(kernel, point.at(self.m, each), self.n, tile.width)
+        tile.multiply(span, self.table, self.columns, depth, sums, adds=sweep, step=width)
+        for _ in only_if(is_last):
+            where = (self.m, span.first, span.end), (self.n, point.values[self.n])
+            finish(kernel, self.epilogue, point, *where, sums, tile.width, self.partial.dtype)
 
     def _cut(
         self, processor: Processor, bands: Index, most_bands: int, panels: Index, deepest: int

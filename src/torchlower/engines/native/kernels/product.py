@@ -11,12 +11,12 @@ from torchlower.engines.native.algebra.buffers import Buffer, constant_buffer
 from torchlower.engines.native.algebra.formulas import converted
 from torchlower.engines.native.algebra.index import Index, Var, ceil_div, maximum, minimum, product
 from torchlower.engines.native.codegen.kernel import Kernel, Point
-from torchlower.engines.native.codegen.language import I32, I64, Module, Number, Val, literal, loop, only_if
+from torchlower.engines.native.codegen.language import I32, I64, Module, Number, Val, literal, loop, only_if, select
 from torchlower.engines.native.codegen.pointers import Pointer
 from torchlower.engines.native.kernels.blocks import Block, share
 from torchlower.engines.native.kernels.contractions import contraction
 from torchlower.engines.native.kernels.template import Epilogue, Operands, Template
-from torchlower.engines.native.kernels.tiles import Tile, finish, pack, pack_constant, pack_pairs
+from torchlower.engines.native.kernels.tiles import Tile, finish, pack, pack_constant, pack_pairs, prefetch_panel
 from torchlower.engines.native.processor import Processor
 from torchlower.engines.native.steps import Description, Launch
 from torchlower.ir import DType, Node
@@ -75,6 +75,11 @@ class Product(Template):
                         start = size((form.batch.index * panel.extent + panel.index) * form.depth, unit) + top
                         right = kernel.reading(self._panels(tile)) + start * tile.width
                     for span in own_rows.tiles():
+                        if weights is None:
+                            wraps = sweep.eq(size(passes - 1))
+                            below, beside = select(wraps, 0, top + length), select(wraps, left + tile.width, left)
+                            later = (deep, below, length), (form.n, beside)
+                            prefetch_panel(kernel, tile, element, unit, *later, (span.number, span.among))
                         own = sums if passes == 1 else sums + span.number * tile_sums
                         for row in loop(span.height):
                             point = unit.at(form.m, span.first + row).at(form.n, left)

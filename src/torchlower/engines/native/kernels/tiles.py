@@ -39,9 +39,9 @@ from torchlower.engines.native.codegen.language import (
 from torchlower.engines.native.codegen.narrow_floats import as_factor
 from torchlower.engines.native.codegen.operations import convert
 from torchlower.engines.native.codegen.pointers import Pointer
-from torchlower.engines.native.kernels.blocks import Span
+from torchlower.engines.native.kernels.blocks import Span, share
 from torchlower.engines.native.kernels.nests import cycles
-from torchlower.engines.native.kernels.template import Epilogue
+from torchlower.engines.native.kernels.template import Epilogue, prefetch
 from torchlower.engines.native.kernels.transposing import transpose
 from torchlower.engines.native.processor import Processor
 from torchlower.ir import DType
@@ -226,6 +226,26 @@ def pack(
                 value = select(mask, value, 0) if tile.in_pairs and mask is not None else value
                 Pointer((square + i * lanes).register, tile.stored).store(value)
             transpose(square, lanes, words + row // together * tile.width + j, tile.width)
+
+
+def prefetch_panel(
+    kernel: Kernel,
+    tile: Tile,
+    element: Expr,
+    point: Point,
+    rows: tuple[Var, Val, Val],
+    columns: tuple[Var, Val],
+    part: tuple[Val, Val],
+) -> None:
+    """Asks for what `pack` will read, or rather for one `part` of so many, since each tile takes its share."""
+    (k, top, depth), (n, left) = rows, columns
+    if any(x.op == "load" and k in x.variables and x.at.stride(n) == 1 for x in element.walk()):
+        for row in loop(*share(*part, depth)):
+            prefetch(kernel, element, point.at(k, top + row).at(n, left), n, tile.width)
+        return
+    for column in loop(*share(*part, tile.width)):
+        for row in loop(0, depth, CACHE_LINE // element.dtype.numpy.itemsize):
+            prefetch(kernel, element, point.at(k, top + row).at(n, left + column), k, 1)
 
 
 def fullness(columns: Index, remaining: Val, width: int) -> Iterable[bool]:

@@ -54,14 +54,13 @@ from torchlower.engines.native.planning.groups import (
 )
 from torchlower.engines.native.planning.layouts import Layouts
 from torchlower.engines.native.planning.recomputation import Recomputation
+from torchlower.engines.native.planning.timeline import AFTER, BEFORE, DURING, Item, Timeline
 from torchlower.engines.native.steps import Bind, Branch, Check, Launch, Loop, Step
 from torchlower.errors import UnsupportedError
 from torchlower.ir import DType, Graph, Node, TensorType, Trait, Value
 from torchlower.ir.interpreter import evaluate
 from torchlower.passes.rewrite import refusal
 
-# Of the steps that belong to one node, its operands are prepared first, and its results handed on last.
-_BEFORE, _DURING, _AFTER = range(3)
 _STORED_FIRST = Use(share=math.inf)
 
 
@@ -83,19 +82,13 @@ class Block:
         self._given = dict(zip(graph.arguments, arguments, strict=True))
         self._users = graph.users()
         self._recomputation = Recomputation(graph, self._users)
-        self._uses: dict[Value, list[int]] = defaultdict(list)  # when templates and inner blocks read its place
-        self._numbers = {node: number for number, node in enumerate(graph.nodes)}
+        self._timeline = Timeline(graph)
         self._places: dict[Value, Place] = {}
         self._own: set[Buffer] = set()
         self._demands: dict[Value, dict[Hashable, Demand]] = defaultdict(dict)
         self._copies: dict[Hashable, tuple[Place, Group]] = {}
-        self._times: dict[Group | Template | Step, tuple[int, int]] = {}
-        self._operand_times: dict[Group, tuple[int, int]] = {}  # of those through which a template reads
         self._epilogues: dict[Template, list[Callable[[], Epilogue] | None]] = {}
         self._hosted: dict[Template, Group] = {}
-        self._now = len(graph.nodes)
-        firsts = {node.location.recomputation: self._numbers[node] for node in reversed(graph.nodes)}
-        self._recomputations = [number for recomputation, number in firsts.items() if recomputation]
 
     def plan(self, outputs: Sequence[Output]) -> list[Step]:
         updates = {x.value for x in outputs if x.overwrites and x.value.node and x.value.node.has(Trait.POINTWISE)}
@@ -106,16 +99,18 @@ class Block:
             if output.overwrites and value in updates and value not in self._places:
                 self._places[value] = place
             else:
-                self._fill(place, value, (self._numbers[node], _AFTER) if node else (self._now, _BEFORE))
+                group = self._fill(place, value, BEFORE)
+                if node:
+                    self._timeline.add(group, AFTER, self._timeline.numbers[node])
             if output.overwrites:
                 self._copy_back(place, output)
         for node in reversed(self.graph.nodes):
-            self._now = self._numbers[node]
+            self._timeline.now = self._timeline.numbers[node]
             self._visit(node)
         for argument in self.graph.arguments:
             if self._demands[argument]:
                 self.stored(argument)
-        steps = [step for item in sorted(self._times, key=self._times.__getitem__) for step in self._write(item)]
+        steps = [step for item in self._timeline.in_order() for step in self._write(item)]
         return remove_copies(steps, self._own)
 
     # What templates and inner blocks ask for.
@@ -137,7 +132,7 @@ class Block:
         return next((axis for axis in self._layouts[value][::-1] if value.shape[axis] != 1), None)
 
     def stored(self, value: Value) -> Place:
-        self._uses[value].append(self._now)
+        self._timeline.note_read(value)
         if value not in self._places:
             self._places[value] = self._place_for(value)
         return self._places[value]
@@ -155,22 +150,22 @@ class Block:
             source.buffer,
             lambda at: source.offset(functools.reduce(lambda x, view: viewed_position(view, x), views, at)),
         )
-        is_kept = not self._recomputation.is_dropped(base, self._now)
+        is_kept = not self._recomputation.is_dropped(base, self._timeline.now)
         if is_kept and value.dtype is dtype and _is_contiguous(place, value, axes):
             self._places[base] = source
-            self._uses[base].append(self._now)
+            self._timeline.note_read(base)
             return place
         if (key := (value, order, dtype, is_kept)) not in self._copies:
             place = self._new(TensorType(value.shape, dtype), order)
-            self._copies[key] = place, self._fill(place, value, (self._now, _BEFORE), order)
+            self._copies[key] = place, self._fill(place, value, BEFORE, order)
         place, group = self._copies[key]
-        self._times[group] = (self._now, _BEFORE)
+        self._timeline.add(group, BEFORE)
         return place
 
     def elements(self, value: Value, *, once: bool = False) -> Elements:
         loops = [*map(Var, sizes_of(value))]
         group = Group(value, loops)
-        self._operand_times[group] = (self._now, _BEFORE)
+        self._timeline.add(group, BEFORE)
         self._demand(value, Demand(group, [var.index for var in loops], tuple(loops), 1 if once else math.inf))
         return lambda position: self._reader(group)(value, position)
 
@@ -206,9 +201,9 @@ class Block:
     def _recorder(self, demand: Demand) -> Read:
         return lambda value, position, use=PLAINLY: self._demand(value, demand.passed_on(position, use))
 
-    def _add(self, group: Group, time: tuple[int, int]) -> Group:
+    def _add(self, group: Group, phase: int) -> Group:
         assert group.body is not None
-        self._times[group] = time
+        self._timeline.add(group, phase)
         group.body(self._recorder(Demand(group, [], tuple(group.loops))))
         return group
 
@@ -216,7 +211,7 @@ class Block:
         self,
         place: Place,
         value: Value,
-        time: tuple[int, int],
+        phase: int,
         order: Sequence[int] | None = None,
         *,
         computes: bool = False,
@@ -232,40 +227,34 @@ class Block:
         group = Group(value, [axes[axis] for axis in order or range(value.rank)], body, can_be_hosted=True)
         if computes and value.node:
             group.nodes, group.reduces = [value.node], value.node.has(Trait.REDUCTION)
-        return self._add(group, time)
+        return self._add(group, phase)
 
     def _copy_back(self, source: Place, output: Output) -> None:
         axes = [*map(Var, sizes_of(output.value))]
         position = [var.index for var in axes]
         self._add(
             Group(output.value, axes, lambda _: store(output.place, position, load(source, position))),
-            (self._now, _AFTER),
+            AFTER,
         )
 
     def _flag(self, value: Value) -> Buffer:
         place = self._new(value.type)
-        self._fill(place, value, (self._now, _BEFORE))
+        self._fill(place, value, BEFORE)
         return place.buffer
 
     def _is_needed(self, value: Value) -> bool:
         return value in self._places or bool(self._demands[value])
 
-    def _is_put_off(self, demands: Sequence[Demand]) -> bool:
-        """Whether a group runs after a checkpoint's recomputation, through which a node's operands should not live."""
-        due = max((self._times.get(demand.group, (0,))[0] for demand in demands), default=0)
-        return any(self._now < start < due for start in self._recomputations)
-
     def _visit(self, node: Node) -> None:
-        during = (self._now, _DURING)
         match node.op:
             case "assert":
-                self._times[Check(self._flag(node.operands[0]), node["message"])] = during
+                self._timeline.add(Check(self._flag(node.operands[0]), node["message"]), DURING)
             case "bind_size":
-                self._times[Bind(self._flag(node.operands[0]), symbol_of(node["symbol"]))] = during
+                self._timeline.add(Bind(self._flag(node.operands[0]), symbol_of(node["symbol"])), DURING)
             case "cond":
-                self._times[self._branch(node)] = during
+                self._timeline.add(self._branch(node), DURING)
             case "while":
-                self._times[self._loop(node)] = during
+                self._timeline.add(self._loop(node), DURING)
             case "custom_call":
                 raise refusal(node, UnsupportedError(f"nothing supplies the custom call '{node['name']}'"), "engine")
             case _ if not any(map(self._is_needed, node.results)):
@@ -282,14 +271,14 @@ class Block:
 
     def _formula(self, node: Node) -> None:
         value, demands = node.result, list(self._demands[node.result].values())
-        is_stored = value in self._places or (node.has(Trait.REDUCTION) and self._is_put_off(demands))
+        is_stored = value in self._places or (node.has(Trait.REDUCTION) and self._timeline.is_put_off(demands))
         if is_stored or not is_fused(node, demands, self._users):
             demands = self._recomputing(node, demands) if node.has(Trait.POINTWISE) else demands
             is_stored = is_stored or bool(demands and not is_fused(node, demands, self._users))
         if is_stored:
             first = self._first_to_need(value, demands)
             if not (first and not node.has(Trait.VIEW) and is_fused(node, [first], self._users)):
-                self._fill(self.stored(value), value, (self._now, _DURING), self._layouts[value], computes=True)
+                self._fill(self.stored(value), value, DURING, self._layouts[value], computes=True)
                 return
             self._store_on_the_way(value, first)
             demands = [first]
@@ -310,7 +299,7 @@ class Block:
             loading = {
                 demand.group
                 for demand, is_able in zip(demands, able, strict=True)
-                if not (is_able and self._recomputation.is_dropped(value, self._time(demand.group)[0]))
+                if not (is_able and self._recomputation.is_dropped(value, self._timeline[demand.group][0]))
             }
         for demand in demands:
             if demand.group not in loading:
@@ -318,24 +307,12 @@ class Block:
                 self._join(node, demand)
         return [demand for demand in demands if demand.group in loading]
 
-    def _time(self, group: Group) -> tuple[int, int]:
-        return self._times.get(group) or self._operand_times[group]
-
     def _first_to_need(self, value: Value, demands: Sequence[Demand]) -> Demand | None:
-        """The demand of a group that could store the value on its way, before anything else reads it."""
-        if not demands:
+        """The demand of a group that can store the whole value on its way, with its vectors."""
+        first = self._timeline.first_to_need(value, demands)
+        if first is None or not visits_each_once(value, first):
             return None
-        first, *others = sorted(demands, key=lambda demand: self._time(demand.group))
-        group, time = first.group, self._time(first.group)
-        is_first = all(time[0] < use for use in self._uses[value])
-        is_first &= all(time < self._time(other.group) for other in others[:1])
-        # Otherwise the value would lose its chance to be an epilogue, or a copy its chance to be removed.
-        is_worthwhile = group.host is None and not all(node.has(Trait.VIEW) for node in group.nodes)
-        if not (is_first and is_worthwhile and group.can_be_hosted and visits_each_once(value, first)):
-            return None
-        if self._is_put_off([first]):
-            return None
-        innermost = [var for var in group.loops if var.extent != 1][-1:]
+        innermost = [var for var in first.group.loops if var.extent != 1][-1:]
         offset = (self._places.get(value) or dense(value.type, self._layouts[value])).offset(first.position)
         return first if all(offset.stride(var) == 1 for var in innermost) else None
 
@@ -363,13 +340,13 @@ class Block:
                 place, [*found, *position[rank:]], read(update, position, _STORED_FIRST), node["combiner"], is_inside
             )
 
-        self._fill(place, x, (self._now, _BEFORE))
+        self._fill(place, x, BEFORE)
         body, in_order = (scattered, not node["unique"]) if node.op == "scatter" else (windowed, False)
-        self._add(Group(node.result, axes, body, in_order, nodes=[node]), (self._now, _DURING))
+        self._add(Group(node.result, axes, body, in_order, nodes=[node]), DURING)
 
     def _template(self, node: Node) -> None:
         template = self.context.template(node, self)
-        self._times[template] = (self._now, _DURING)
+        self._timeline.add(template, DURING)
         self._epilogues[template] = [self._epilogue(template, x) if self._is_needed(x) else None for x in node.results]
 
     def _epilogue(self, template: Template, value: Value) -> Callable[[], Epilogue]:
@@ -380,7 +357,7 @@ class Block:
         if (
             may_host
             and first
-            and not self._is_put_off([first])
+            and not self._timeline.is_put_off([first])
             and (values := as_epilogue(value, first, axes, self.innermost(value))) is not None
         ):
             if not is_alone:
@@ -408,7 +385,7 @@ class Block:
         self._bodies.add(body)
         carried = [self.stored(value) for value in node.results]
         for place, initial in zip(carried, node.operands, strict=False):
-            self._fill(place, initial, (self._now, _BEFORE))
+            self._fill(place, initial, BEFORE)
         arguments: list[Place | Value] = [*carried, *node.operands[len(carried) :]]
         flag = self._new(condition.results[0].type)
         outputs = [Output(value, place, overwrites=True) for value, place in zip(body.results, carried, strict=True)]
@@ -444,11 +421,13 @@ class Block:
         others = [store(self._places[x], at, read(x, at)) for x, at in group.side_results.items()]
         return together(group.body(read), others)
 
-    def _write(self, item: Group | Template | Step) -> Sequence[Step]:
+    def _write(self, item: Item) -> Sequence[Step]:
         if isinstance(item, Template):
             return [] if item in self._hosted else self._write_template(item, item.node.results[0], [])
         if not isinstance(item, Group):
             return [item]
+        if item.body is None:  # a template reads through it
+            return []
         if item.host is not None:
             return self._write_template(self._hosts[item], item.value, item.nodes)
         return _described(self.context.loops(item.loops, self._body(item), item.in_order), item.value, item.nodes)

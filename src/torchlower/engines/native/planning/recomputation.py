@@ -28,7 +28,7 @@ def _is_drawn(value: Value) -> bool:
 
 
 class Recomputation:
-    """`peak` is the node at which most lies idle, which in a training step is where the backward pass starts."""
+    """`peak` is the product during which most lies idle, which in a training step is where the backward pass starts."""
 
     def __init__(self, graph: Graph, users: dict[Value, list[Node | None]]) -> None:
         self._users = users
@@ -43,7 +43,8 @@ class Recomputation:
                 changes[start] += _count(x)
                 changes[end] -= _count(x)
         waiting = list(itertools.accumulate(changes))
-        self.peak = waiting.index(max(waiting))
+        heavy = [time for node, time in numbers.items() if node.has(Trait.CONTRACTION) or node.op == "composite"]
+        self.peak = max(heavy, key=waiting.__getitem__, default=len(graph.nodes))
         self._kept = {*graph.arguments, *(x for x in large if None in self._readers(x))}
         for x, times in uses.items():
             is_idle = any(start <= self.peak < end for start, end in waits[x])
