@@ -5,6 +5,7 @@ import matplotlib.pyplot as plt
 TITLES = {
     "inference": "Inference, against the best of eager, Inductor, ONNX Runtime and OpenVINO",
     "training": "Training, against the better of eager and Inductor",
+    "trainer": "The Trainer of transformers, against its eager loop",
     "decoding": "Decoding, against transformers in eager",
     "start": "First result, against Inductor with a cold cache",
     "lowering": "Model to StableHLO text, against torch-mlir",

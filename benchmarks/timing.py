@@ -1,6 +1,7 @@
 """Timing in turns, and printing what was measured."""
 
 import functools
+import gc
 import multiprocessing
 import statistics
 import time
@@ -35,6 +36,7 @@ def _mean_time(function):
 def race(sides, seconds=5.0, min_rounds=7):
     """Times each side in turns. Each turn begins with untimed calls, while the last side's threads still spin."""
     times = {name: [] for name in sides}
+    gc.collect()  # what compiling left behind
     deadline = time.perf_counter() + seconds
     while len(next(iter(times.values()))) < min_rounds or time.perf_counter() < deadline:
         for name, function in sides.items():
