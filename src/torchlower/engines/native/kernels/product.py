@@ -123,6 +123,8 @@ class Product(Template):
         tile_bytes = tile.rows * self.factor.numpy.itemsize * max(self.form.k.extent.estimate, 1)
         tiles = ceil_div(self.form.m.extent, tile.rows)
         tallest = min(max(processor.cache_bytes // 3 // tile_bytes, 2 * _SHORTEST_BLOCK), _TALLEST_BLOCK)
+        if tallest * tile_bytes > processor.cache_bytes // 2:  # the rows stream anyway, so each panel serves more
+            tallest *= 2
         if packs or self._weight_bytes <= processor.cache_bytes // 4:
             tallest = _TALLEST_BLOCK if packs else _SHORTEST_BLOCK
         if panels.known is not None and panels.known % processor.cores == 0:
