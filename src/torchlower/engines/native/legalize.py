@@ -33,15 +33,13 @@ def pipeline(updates: Mapping[int, int] | None = None) -> Pipeline:
     fold = Pass.of(simplify, fold_limit=_FOLD_LIMIT)
     return [
         Pass.of(inline_composites, take_whole=lambda node: has_template(node) or node["name"] == "random_bits"),
-        Pass.of_rules("random_words", _random_words),
         split_complex,
         fold,
         fold_affine,
-        Pass.of_rules("channels_last", _channels_last, _extreme_then_position),
+        Pass.of_rules("channels_last", _channels_last, _extreme_then_position, _random_words),
         Pass.of_rules("transposed_as_phases", convolution.transposed_as_phases),
         Pass.of_rules("plain_convolutions", _explicit_padding, _pointwise_as_dot),
-        Pass.of_rules("narrow_products", _narrow_product),
-        Pass.of_rules("sparse_rows", _few_rows_of_a_table),
+        Pass.of_rules("narrow_products", _narrow_product, _few_rows_of_a_table),
         fold,
         split_reductions,
         effects_first,

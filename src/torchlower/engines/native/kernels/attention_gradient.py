@@ -48,6 +48,8 @@ def is_attention_gradient(node: Node) -> bool:
     is_shaped = [x.type for x in node.results] == [x.type for x in (q, k, v)] and q.rank == k.rank == v.rank >= 3
     if not (is_shaped and fits_template(node, q, k, v, grad, mask) and log_total.shape == q.shape[:-1]):
         return False
+    if grad.shape[-1] != v.shape[-1]:
+        return False
     is_grouped = exact_quotient(sizes_of(q)[-3], sizes_of(k)[-3]) is not None
     return is_grouped and q.shape[:-3] == k.shape[:-3] and k.shape[:-1] == v.shape[:-1] and log_total.dtype is q.dtype
 

@@ -26,7 +26,8 @@ _LINES_PER_PART, _PARTS_PER_CORE = 8, 8
 def is_kernel_gradient(node: Node) -> bool:
     if not is_composite(node, "conv_kernel_gradient") or len(node.operands) != 2:
         return False
-    is_plain = all(type(size) is int for size in node["attributes"]["padding"]) and node.result.type.is_static
+    fixed = *node["attributes"]["padding"], *node.result.shape, *(x.shape[1] for x in node.operands)
+    is_plain = all(type(size) is int for size in fixed)
     return is_plain and node.result.dtype.is_float and not any(0 in x.shape for x in (*node.operands, node.result))
 
 
