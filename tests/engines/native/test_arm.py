@@ -16,6 +16,11 @@ from torchlower.engines.native.planning.program import plan
 from torchlower.engines.native.processor import describe
 from torchlower.engines.native.runtime import entry, jit, library
 from torchlower.engines.native.runtime.executable import store_constants
+from torchlower.ir import DType, TensorType, ops
+from torchlower.ir.builder import trace
+from torchlower.ir.composites.attention import attention, attention_backward
+from torchlower.ir.composites.convolution import conv_kernel_gradient
+from torchlower.ir.interpreter import interpret
 from torchlower.passes.pipeline import run_pipeline
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64-static"
@@ -96,3 +101,18 @@ def test_every_template(tmp_path):
     model, x = Mixture().eval(), torch.randn(2, 3, 18, 22)
     (result,) = run_on_arm(to_function(capture(model, (x,))).graph, [x.numpy()], tmp_path)
     np.testing.assert_allclose(result, model(x).detach(), atol=5e-5)
+
+
+def test_every_template_of_a_backward_pass(tmp_path):
+    def function(x, q):
+        plain = {"strides": [1, 1], "padding": [1, 1], "dilations": [1, 1]}
+        shapes = [((70, 70, 3, 3), 1), ((70, 35, 3, 3), 2), ((70, 1, 3, 3), 70)]
+        kernels = [conv_kernel_gradient(x, ops.tanh(x), shape=shape, groups=n, **plain) for shape, n in shapes]
+        options = {"causal": True, "scale": 0.1}
+        return *kernels, *attention_backward(q, q, q, q, attention(q, q, q, **options)[1], **options)
+
+    rng = np.random.default_rng(0)
+    inputs = [rng.normal(size=shape).astype(np.float32) for shape in [(3, 70, 30, 33), (2, 3, 53, 17)]]
+    graph = trace(function, [TensorType(x.shape, DType.F32) for x in inputs])
+    for actual, wanted in zip(run_on_arm(graph, inputs, tmp_path), interpret(graph, inputs), strict=True):
+        np.testing.assert_allclose(actual, wanted, rtol=0, atol=2e-5 * np.abs(wanted).max())

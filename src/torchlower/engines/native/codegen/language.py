@@ -8,6 +8,7 @@ where its operands exist, and only once, so nothing need be hoisted by hand and 
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import operator
 import struct
@@ -27,6 +28,7 @@ _NATIVE_FLOATS = {F32: "float", F64: "double"}  # a narrower float is held as it
 _FOLDED = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "sdiv": operator.floordiv}
 
 
+@functools.cache
 def type_text(dtype: DType, lanes: int = 1) -> str:
     element = _NATIVE_FLOATS.get(dtype) or f"i{dtype.bits}"
     return element if lanes == 1 else f"<{lanes} x {element}>"

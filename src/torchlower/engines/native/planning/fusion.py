@@ -186,7 +186,7 @@ class Block:
             return self.context.place_of(node["value"])
         return self._new(value.type, self._layouts[value])
 
-    def _demand(self, value: Value, demand: Demand) -> Expr:
+    def _demand(self, value: Value, demand: Demand) -> None:
         key = (demand.group, *demand.position)
         if other := self._demands[value].get(key):
             worst = max(other, demand, key=lambda each: each.evaluations)
@@ -194,12 +194,15 @@ class Block:
                 worst, is_guarded=other.is_guarded or demand.is_guarded, depth=max(other.depth, demand.depth)
             )
         self._demands[value][key] = demand
-        if (known := _literal(value)) is not None:
-            return known
-        return apply("pending", value.dtype, index=_mention(demand.variables), detail=(value, *demand.position))
 
     def _recorder(self, demand: Demand) -> Read:
-        return lambda value, position, use=PLAINLY: self._demand(value, demand.passed_on(position, use))
+        def read(value: Value, position: Position, use: Use = PLAINLY) -> Expr:
+            self._demand(value, own := demand.passed_on(position, use))
+            return _literal(value) or apply(
+                "pending", value.dtype, index=_mention(own.variables), detail=(value, *position)
+            )
+
+        return read
 
     def _add(self, group: Group, phase: int) -> Group:
         assert group.body is not None
@@ -288,7 +291,12 @@ class Block:
     def _join(self, node: Node, demand: Demand) -> None:
         demand.group.nodes.append(node)
         demand.group.reduces |= node.has(Trait.REDUCTION)
-        formula(node, demand.position, self._recorder(demand))
+        if not node.has(Trait.POINTWISE):
+            formula(node, demand.position, self._recorder(demand))
+            return
+        passed_on = demand.passed_on(demand.position, PLAINLY)  # most nodes are such, and need no formula for this
+        for operand in node.operands:
+            self._demand(operand, passed_on)
 
     def _recomputing(self, node: Node, demands: list[Demand]) -> list[Demand]:
         """Lets groups compute the value for themselves where that is better, and gives the demands that are left."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -50,7 +51,7 @@ class Demand:
         loops = self.moving_loops + use.loops if use.loops else self.loops
         return Demand(self.group, position, loops, self.share * use.share, guarded, self.depth + 1)
 
-    @property
+    @functools.cached_property
     def variables(self) -> frozenset[Var]:
         return frozenset().union(*(digit.variables for digit in self.position))
 
@@ -60,7 +61,7 @@ class Demand:
         variables = self.variables
         return self.loops[: max((at + 1 for at, var in enumerate(self.loops) if var in variables), default=0)]
 
-    @property
+    @functools.cached_property
     def evaluations(self) -> float:
         loops = self.moving_loops
         return math.prod(var.extent.estimate for var in loops) * self.share if loops else 1
