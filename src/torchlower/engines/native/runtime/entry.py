@@ -317,4 +317,5 @@ class EntryWriter:
                 self._frame[STATUS] = len(self._messages)
                 leave()
         elif isinstance(step, Bind):
-            self._frame[self._slot(step.symbol)] = larger(self._flag(step.flag), 0)
+            value = self._flag(step.flag)  # a number from `item()` is a symbol too, and may be negative
+            self._frame[self._slot(step.symbol)] = value if step.symbol.low < 0 else larger(value, 0)
