@@ -195,6 +195,42 @@ def test_a_check_on_data_fails_the_call(engine):
         run(torch.tensor(6))
 
 
+@each_engine
+def test_a_number_from_data_may_be_negative(engine):
+    def function(x, tensor):
+        n = tensor.item()
+        return n, x * n, x + n // 4, x + n % -5, x + torch.sym_max(n, -4), x.roll(n, 0), x.tril(n), x[n:].sum(0)
+
+    x = torch.arange(49).reshape(7, 7)
+    check_against_eager(function, *((x, torch.tensor(n)) for n in (2, -9, -3, -1, 0, 9)), engine=engine)
+
+
+def equals_a_constant(x, counts):
+    return x.reshape(counts[0].item(), 3) * 2
+
+
+def equals_another_number(x, counts):
+    torch._check(counts[0].item() == counts[1].item())
+    return x * 2
+
+
+def equals_a_dimension(x, counts):
+    return x + torch.arange(counts[0].item())[:, None]
+
+
+def is_a_count_of_rows(x, counts):
+    return x + x[torch.arange(4) < counts[0]].reshape(4, 3)
+
+
+@each_engine
+@pytest.mark.parametrize("function", [equals_a_constant, equals_another_number, equals_a_dimension, is_a_count_of_rows])
+def test_a_number_that_tracing_equates_with_a_size_is_still_checked(engine, function):
+    x = torch.randn(4, 3)
+    run = check_against_eager(function, (x, torch.tensor([4, 4])), engine=engine)
+    with pytest.raises(torchlower.ArgumentError):
+        run(x, torch.tensor([2, 4]))
+
+
 class Loops(nn.Module):
     def __init__(self):
         super().__init__()

@@ -161,6 +161,10 @@ class _Lowering:
         expected = node.meta.get("val")
         is_size = isinstance(expected, torch.SymInt | int) and not isinstance(expected, bool)
         if is_size and (size := self._known_size(expected)) is not None:
+            if (found := RULES.get(node.target)) and found.function is scalars.item:
+                # PyTorch has equated the number with a size, and its own assertion would compare that size with itself.
+                number = ops.convert(self._apply(node, values.__getitem__), DType.I64)
+                ops.check(ops.eq(number, size), f"the value {current().location} is not the size that it must equal")
             return size
         if node.target in self._kept:
             return self._keep(node, values)
