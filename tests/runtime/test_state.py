@@ -1,5 +1,6 @@
 import concurrent.futures
 import copy
+import threading
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from torch import nn
 
 import torchlower
 from tests.helpers import assert_matches, check_against_eager
+from torchlower.frontends.pytorch.capture.recorder import outside_tracing
 from torchlower.runtime.compiled import CompiledFunction
 
 ENGINES = pytest.mark.parametrize("engine", ["native", "xla", "iree"])
@@ -153,6 +155,32 @@ def test_lowering_in_several_threads():
     shared = in_threads(lambda i: str(torchlower.lower(models[i % 2], x)), 4)
     assert shared == [str(torchlower.lower(model, x)) for model in models[:2]] * 2
     assert_matches(in_threads(lambda i: torchlower.compile(models[i], x)(x), 4), [model(x) for model in models])
+
+
+def test_a_thread_that_applies_rules_leaves_another_threads_trace_alone():
+    steps, x = threading.Barrier(2, timeout=60), torch.randn(4)
+
+    def apply_rules():
+        steps.wait()
+        with outside_tracing():
+            steps.wait()
+            steps.wait()
+        steps.wait()
+
+    def program(x):
+        y = x + 1
+        steps.wait()
+        steps.wait()
+        y.mul_(2)
+        steps.wait()
+        steps.wait()
+        return y
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        other = pool.submit(apply_rules)
+        compiled = torchlower.compile(program, x)
+        other.result()
+    assert_matches(compiled(x), (x + 1) * 2)
 
 
 @ENGINES

@@ -398,7 +398,15 @@ class Sabotaged:
         return results
 
 
-def test_interruptions_and_engine_failures(monkeypatch):
+@pytest.fixture
+def ctrl_c_raises():
+    """A shell's background job starts with the signal ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_interruptions_and_engine_failures(monkeypatch, ctrl_c_raises):
     pending, construct = [], host.HostExecutable.__init__
     monkeypatch.setattr(
         host.HostExecutable,

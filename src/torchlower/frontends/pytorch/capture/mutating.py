@@ -14,10 +14,9 @@ from torch import fx
 from torch._higher_order_ops import auto_functionalize
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
 
 from torchlower.frontends.pytorch.capture.operators import parameters
-from torchlower.frontends.pytorch.capture.recorder import Recorder
+from torchlower.frontends.pytorch.capture.recorder import Recorder, outside_tracing
 
 # How PyTorch's own functionalization leaves such calls, as under `torch.compile`.
 WRAPPERS = (torch.ops.higher_order.auto_functionalized, torch.ops.higher_order.auto_functionalized_v2)
@@ -81,7 +80,7 @@ def _call(recorder: Recorder, graph: fx.Graph, target: Any, given: dict[str, Any
         raise ValueError("it returns one of its arguments; return nothing, or a new tensor")
     written = _written(target, given)
     operands = {name: recorder.current(value) for name, value in given.items()}
-    with _disable_current_modes():
+    with outside_tracing():
         call = recorder.located(graph.call_function(target, *_as_call(target, operands)))
         call.meta["val"] = [*examples, *(source.meta["val"] for source in _written(target, operands))]
         items = [

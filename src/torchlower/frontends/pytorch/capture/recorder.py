@@ -20,7 +20,7 @@ from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, _pop_mode_temporarily
 
 from torchlower.errors import Location
 from torchlower.frontends.pytorch.capture.graphs import constant_node
@@ -33,15 +33,23 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 TRACING_LOCK = threading.RLock()
 
 
-def outside_tracing() -> Any:
+@contextmanager
+def outside_tracing() -> Iterator[None]:
     """A context in which tensors are real, even if the caller is one of PyTorch's compilers."""
-    return _disable_current_modes()
+    # Export's modes lie on one stack for the whole process. If another thread lifted them, the trace would lose calls.
+    is_exporting = torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+    with ExitStack() as stack:
+        if is_exporting:
+            stack.enter_context(_disable_current_modes())
+        for _ in range(torch._C._len_torch_dispatch_stack()):
+            stack.enter_context(_pop_mode_temporarily())
+        yield
 
 
 @contextmanager
 def untraced() -> Iterator[None]:
     """Within a trace: a context in which tensors are real, and nothing is recorded."""
-    with torch._C.DisableTorchFunction(), _disable_current_modes():
+    with torch._C.DisableTorchFunction(), outside_tracing():
         yield
 
 
@@ -125,7 +133,7 @@ class Recorder:
         self._tracer.location = location
         functionalize = torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)
         with ExitStack() as stack:
-            for context in (TRACING_LOCK, _disable_current_modes(), torch.inference_mode(False), torch.no_grad()):
+            for context in (TRACING_LOCK, outside_tracing(), torch.inference_mode(False), torch.no_grad()):
                 stack.enter_context(context)
             stack.enter_context(torch._C._DisableAutocast())
             stack.enter_context(torch._C._ExcludeDispatchKeyGuard(functionalize))
@@ -140,7 +148,7 @@ class Recorder:
 
     def fake(self, node: fx.Node) -> Any:
         """What to compute with, while recording, in place of a node of the graph."""
-        with _disable_current_modes(), self._fake_mode:
+        with outside_tracing(), self._fake_mode:
             value = pytree.tree_map(self._fresh, node.meta["val"])
             meta = dict(node.meta)
             proxy_tensor.track_tensor_tree(value, fx.Proxy(node, self._tracer), constant=None, tracer=self._tracer)
