@@ -184,6 +184,28 @@ def test_a_thread_that_applies_rules_leaves_another_threads_trace_alone():
 
 
 @ENGINES
+def test_compiling_and_calling_while_another_thread_exports(engine):
+    steps, model, x = threading.Barrier(2, timeout=120), nn.Linear(8, 9), torch.randn(37, 8)
+    expected, program = model(x), torch.export.export(model, (x,), dynamic_shapes=({0: torch.export.Dim("batch")},))
+
+    class Waiting(nn.Module):
+        def forward(self, x):
+            steps.wait()
+            steps.wait()
+            return x + 1
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        other = pool.submit(torch.export.export, Waiting(), (x,))
+        steps.wait()
+        try:
+            actual = torchlower.compile(program, engine=engine)(x)
+        finally:
+            steps.wait()
+        other.result()
+    assert_matches(actual, expected)
+
+
+@ENGINES
 def test_calling_from_several_threads(engine):
     model, inputs = nn.Linear(4, 3), [torch.randn(2 + i % 3, 4) for i in range(60)]
     compiled = torchlower.compile(model, inputs[1], engine=engine, dynamic_shapes=({0: torch.export.Dim("batch")},))

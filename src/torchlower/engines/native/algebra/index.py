@@ -69,9 +69,14 @@ class Quotient(Atom):
 
 
 class Extreme(Atom):
-    def __init__(self, choose: Callable[[int, int], int], a: Index, b: Index) -> None:
-        self.choose, self.parts, self.variables = choose, (a, b), a.variables | b.variables
-        self.low, self.high = choose(a.low, b.low), choose(a.high, b.high)
+    """Holds a flag and not `min` or `max` itself, which `torch.export` replaces for every thread while it traces."""
+
+    def __init__(self, is_minimum: bool, a: Index, b: Index) -> None:
+        self.is_minimum, self.parts, self.variables = is_minimum, (a, b), a.variables | b.variables
+        self.low, self.high = self.choose(a.low, b.low), self.choose(a.high, b.high)
+
+    def choose(self, a: int, b: int) -> int:
+        return min(a, b) if self.is_minimum else max(a, b)
 
 
 class Computed(Atom):
@@ -216,7 +221,7 @@ class Index:
             a, b = (part.substitute(replace) for part in atom.parts)
             if (a, b) == atom.parts:
                 return Index({(atom,): 1})
-            return _extreme(atom.choose, a, b) if isinstance(atom, Extreme) else a // b
+            return _extreme(a, b, is_minimum=atom.is_minimum) if isinstance(atom, Extreme) else a // b
 
         return sum((product([factor, *map(replaced, monomial)]) for monomial, factor in self.terms.items()), ZERO)
 
@@ -266,22 +271,22 @@ def ceil_div(a: Integer, b: Integer) -> Index:
 
 
 def minimum(a: Integer, b: Integer) -> Index:
-    return _extreme(min, as_index(a), as_index(b))
+    return _extreme(as_index(a), as_index(b), is_minimum=True)
 
 
 def maximum(a: Integer, b: Integer) -> Index:
-    return _extreme(max, as_index(a), as_index(b))
+    return _extreme(as_index(a), as_index(b), is_minimum=False)
 
 
 def clamp(position: Index, last: Index) -> Index:
     return maximum(minimum(position, last), 0)
 
 
-def _extreme(choose: Callable[[int, int], int], a: Index, b: Index) -> Index:
+def _extreme(a: Index, b: Index, *, is_minimum: bool) -> Index:
     for smaller, larger in ((a, b), (b, a)):
         if at_most(smaller, larger):
-            return smaller if choose is min else larger
-    return _atom(f"{choose.__name__}({a},{b})", Extreme, choose, a, b)
+            return smaller if is_minimum else larger
+    return _atom(f"{'min' if is_minimum else 'max'}({a},{b})", Extreme, is_minimum, a, b)
 
 
 def at_most(a: Integer, b: Integer) -> bool:

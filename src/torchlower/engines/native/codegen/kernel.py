@@ -94,7 +94,7 @@ def evaluate_index(index: Index, leaf: Callable[[Atom], Val]) -> Val:
             return leaf(atom)
         a, b = (evaluate_index(part, leaf) for part in atom.parts)
         if isinstance(atom, Extreme):
-            return smaller(a, b) if atom.choose is min else larger(a, b)
+            return smaller(a, b) if atom.is_minimum else larger(a, b)
         dividend, divisor = atom.parts
         b = b if divisor.low > 0 else larger(b, 1)
         if dividend.low < 0:

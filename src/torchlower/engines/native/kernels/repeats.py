@@ -32,7 +32,8 @@ class _Outline:
             return self._numbers[atom]
         if isinstance(atom, Computed):
             return self._expr(atom.source)
-        return (isinstance(atom, Extreme) and atom.choose, *map(self._index, atom.parts)) if atom.parts else atom
+        is_minimum = atom.is_minimum if isinstance(atom, Extreme) else None  # a quotient has two parts too
+        return (is_minimum, *map(self._index, atom.parts)) if atom.parts else atom
 
     def _index(self, index: Index) -> Hashable:
         return tuple([(factor, *map(self._atom, monomial)) for monomial, factor in index.terms.items()])
