@@ -306,3 +306,53 @@ def test_branch_on_a_counter_is_not_fixed_by_the_first_call():
 
     with pytest.raises(torchlower.LoweringError, match="data-dependent"):
         torchlower.lower(Holder(alternate, held=torch.tensor(0)), torch.zeros(3))
+
+
+class HooksItself(nn.Module):
+    """As a model of Transformers does when it is first asked for its hidden states."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.is_hooked = nn.Linear(3, 3), None
+
+    def forward(self, x):
+        if not self.is_hooked:
+            self.layer.register_forward_hook(lambda *call: call[-1] * 2, prepend=True)
+            self.is_hooked = "yes"
+        return self.layer(x)
+
+
+def hooked_once():
+    def once(module, args, result):
+        handle.remove()
+        return result * 3
+
+    model = nn.Sequential(nn.Linear(3, 3))
+    handle = model[0].register_forward_hook(once)
+    model[0].register_forward_hook(lambda *call: call[-1] + 1)
+    return model
+
+
+def loaded_lazy_layer():
+    model = nn.Sequential(nn.LazyLinear(3))
+    model[0].load_state_dict(nn.Linear(3, 3).state_dict())
+    return model
+
+
+@pytest.mark.parametrize("through_closure", [False, True])
+@pytest.mark.parametrize("build", [HooksItself, loaded_lazy_layer])
+def test_a_model_that_sets_itself_up_does_so_once(build, through_closure):
+    model, twin, x = build(), build(), torch.randn(2, 3)
+    twin.load_state_dict(model.state_dict())
+    for _ in range(2):
+        assert_matches(torchlower.compile((lambda x: model(x)) if through_closure else model, x)(x), twin(x))
+    assert_matches(model(x), twin(x))
+
+
+def test_tracing_does_not_use_up_a_hook_that_removes_itself():
+    model, twin, x = hooked_once(), hooked_once(), torch.randn(2, 3)
+    twin.load_state_dict(model.state_dict())
+    with pytest.warns(UserWarning, match="removes a hook from '0._forward_hooks'"):
+        torchlower.lower(model, x)
+    for _ in range(2):
+        assert_matches(model(x), twin(x))

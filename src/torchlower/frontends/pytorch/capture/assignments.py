@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 
 from torchlower import trees
 from torchlower.errors import UnsupportedError
-from torchlower.frontends.pytorch.capture.attributes import Change, Snapshot
+from torchlower.frontends.pytorch.capture.attributes import Change, ChangeOfHooks, Snapshot
 from torchlower.frontends.pytorch.capture.graphs import aten
 from torchlower.frontends.pytorch.capture.retracing import Findings, Retrace
 from torchlower.frontends.pytorch.capture.tensor_writes import TensorWrites, is_real
@@ -137,13 +137,19 @@ def _check_second_call(first: _Call, again: Callable[[], _Call], inputs: Sequenc
     return lasting
 
 
-def _warn_of_numbers(changes: Iterable[Change]) -> None:
+def _warn_of_repeats(changes: Iterable[Change]) -> None:
     for change in changes:
         if isinstance(change.value, int | float) and isinstance(change.new, int | float):
             warnings.warn(
                 f"the program changes '{change.place.name}' from {change.value!r} to {change.new!r}, but every call "
                 f"of the lowered program starts from {change.value!r}. If that is meant to happen once, run the "
                 "model before lowering it; if it must go on changing, make it a buffer",
+                stacklevel=2,
+            )
+        elif isinstance(change, ChangeOfHooks) and change.removes:
+            warnings.warn(
+                f"the program removes a hook from '{change.place.name}', but every call of the lowered program runs "
+                "it. If it is meant to run once, run the model before lowering it",
                 stacklevel=2,
             )
 
@@ -214,7 +220,7 @@ def call_keeping_assignments(
             raise Retrace
     finally:
         _undo(call.changes if assigned else (change for change in call.changes if not change.is_behind_variable))
-    _warn_of_numbers(call.changes)
+    _warn_of_repeats(call.changes)
     for x, shape in zip(inputs, shapes, strict=True):
         if str(x.shape) != str(shape):
             raise UnsupportedError(

@@ -16,6 +16,7 @@ from torchlower.places import ABSENT, Place, Step, store
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.Tensor, type, types.ModuleType)
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training"}
+_HOOK_TABLES = tuple(sorted(name for name in _MODULE_INTERNALS if "_hooks" in name))
 _METHOD_PARTS = ("__self__", "__func__")
 _CELL: Step = ("attribute", "cell_contents")
 
@@ -56,6 +57,37 @@ class Entry:
 @dataclass(frozen=True)
 class Change(Entry):
     new: Any
+
+
+class ChangeOfHooks(Change):
+    """Of a whole table, since the order of hooks matters, and in place, since their handles refer to the table."""
+
+    def put(self, value: Any) -> None:
+        self.owner.clear()
+        self.owner.update(value)
+
+    @property
+    def removes(self) -> bool:
+        return any(key not in self.new for key, _ in self.value)
+
+
+class _Wiring:
+    """A module's class and hooks. A program that sets them up once notes that in an attribute, so both are put back."""
+
+    def __init__(self, module: torch.nn.Module, place: Place) -> None:
+        self._module, self._place, self._class = module, place, type(module)
+        self._hooks = {name: list(getattr(module, name).items()) for name in _HOOK_TABLES}
+
+    def changes(self) -> Iterator[Change]:
+        if type(self._module) is not self._class:
+            yield Change(self._place_of("__class__"), self._module, self._class, type(self._module))
+        for name, hooks in self._hooks.items():
+            if list(table := getattr(self._module, name)) != [key for key, _ in hooks]:
+                yield ChangeOfHooks(self._place_of(name), table, hooks, list(table))
+
+    def _place_of(self, attribute: str) -> Place:
+        name = f"{self._place.name}.{attribute}".removeprefix(".")
+        return Place(name, self._place.root, (*self._place.steps, ("attribute", attribute)))
 
 
 @dataclass(frozen=True)
@@ -113,6 +145,7 @@ class Snapshot:
         """The roots' keys begin the names of the places."""
         self._roots = roots
         self._tables: list[_Table] = []
+        self._wirings: list[_Wiring] = []
         self._seen: dict[int, Any] = {}
         self._pending: collections.deque[Any] = collections.deque()
         self._pending.extend((value, (("item", name),), name) for name, value in roots.items())
@@ -129,7 +162,7 @@ class Snapshot:
 
     def changes(self) -> list[Change]:
         """Every place that now holds something else."""
-        found = []
+        found = [change for wiring in self._wirings for change in wiring.changes()]
         for table in self._tables:
             now = _contents(table.owner, table.only)
             for key in {**table.contents, **now}:
@@ -147,6 +180,7 @@ class Snapshot:
         self._seen[id(value)] = value
         attributes = (*steps, ("attribute", "__dict__"))
         if _is_python_module(value):
+            self._wirings.append(_Wiring(value, Place(name, self._roots, steps)))
             for table in _MODULE_TABLES:
                 self._add(getattr(value, table), (*steps, ("attribute", table)), name, True)
             self._add(vars(value), attributes, name, True)
