@@ -13,7 +13,7 @@ from torch.export import Dim
 import torchlower
 from examples.models import MODELS
 from tests.frontends.torch_dialect.peers import as_module, assert_meets_contract, in_torch_mlir, operators_in
-from tests.helpers import assert_matches, gradients, text_runner
+from tests.helpers import DEEP, assert_matches, gradients, text_runner
 from torchlower import fx
 
 
@@ -35,11 +35,9 @@ def assert_same_gradients(model, calls, dynamic, tolerance=1e-4):
     compiled = torch.compile(model, backend=on_iree(modules), dynamic=dynamic, fullgraph=True)
     for args, kwargs in calls:
         ours, theirs = (gradients(run, model, args, kwargs) for run in (compiled, model))
-        assert_matches(ours[0], theirs[0], tolerance)
-        # Some gradients are zero but for rounding, so all are measured against the largest.
-        assert_matches(
-            *(torch.cat([g.flatten() for g in side[1] if g is not None]) for side in (ours, theirs)), tolerance
-        )
+        assert_matches(ours[0], theirs[0], tolerance, cancels=DEEP)
+        joined = (torch.cat([g.flatten() for g in side[1] if g is not None]) for side in (ours, theirs))
+        assert_matches(*joined, tolerance, cancels="some gradients are zero but for rounding")
     assert len(modules) == 2
     return modules
 
@@ -107,7 +105,7 @@ def test_real_model(name, dynamic):
     run = module.compile(engine="iree")
     with torch.no_grad():
         for inputs in calls:
-            assert_matches(run(**inputs), model(**inputs))
+            assert_matches(run(**inputs), model(**inputs), cancels=DEEP)
 
 
 @pytest.mark.slow

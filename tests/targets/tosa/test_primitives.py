@@ -59,14 +59,7 @@ def test_the_max_of_no_longs_does_not_fit():
         run(specialize(case.graph(dynamic=True), EMPTY_SIZES[0]), case.inputs(EMPTY_SIZES[0]))
 
 
-IREE_FAULTS = {
-    **{
-        f"float_arithmetic_{dtype}": "IREE folds a product with 0 to 0, even of NaN"
-        for dtype in ("f16", "bf16", "f32", "f64")
-    },
-    **{f"float_functions_{dtype}": "IREE's sine of 10000 has only 3 right digits" for dtype in ("f32", "f64")},
-    "complex_structure": "IREE fails to translate its own output to LLVM",
-}
+IREE_FAULTS = dict.fromkeys(["complex_structure", "movement_c64"], "IREE fails to translate its own output to LLVM")
 
 
 def on_iree(case):
