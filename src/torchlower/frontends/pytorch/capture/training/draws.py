@@ -18,7 +18,7 @@ from torchlower.errors import UnsupportedError
 from torchlower.frontends.pytorch.capture.graphs import aten
 from torchlower.frontends.pytorch.capture.keyed_dropout import draw_from, key_before
 from torchlower.frontends.pytorch.capture.locations import locate
-from torchlower.frontends.pytorch.capture.recorder import outside_tracing
+from torchlower.frontends.pytorch.capture.recorder import untraced
 
 _SEED = 0x5EED_0F_7ACE
 
@@ -37,7 +37,7 @@ class Draws:
             self._recomputations[node] = number
         if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()) or "attention" in str(node.target):
             return
-        with outside_tracing(), torch._C.DisableTorchFunction():
+        with untraced():
             number = int(torch.randint(2**62, (), device="cpu"))
         first = self._first.setdefault(number, node)
         is_rewound = first is not node and not (is_backward and first.target is node.target)

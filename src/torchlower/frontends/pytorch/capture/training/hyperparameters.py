@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 
 from torchlower.errors import UnsupportedError
-from torchlower.frontends.pytorch.capture.recorder import outside_tracing
+from torchlower.frontends.pytorch.capture.recorder import untraced
 
 # Users write these as `0`. Any other integer may be a count or an axis, and stays a constant.
 _REAL_VALUED = {"lr", "momentum", "dampening", "weight_decay", "lr_decay", "eps", "betas", "alpha"}
@@ -144,7 +144,7 @@ class NumbersAsTensors(TorchFunctionMode):
             return result
         if any(operand.value is None for operand in operands):
             return self._note(_Number(result))
-        with outside_tracing(), torch._C.DisableTorchFunction():
+        with untraced():
             real = {id(x.tensor): torch.tensor(x.value, dtype=x.tensor.dtype, device="cpu") for x in operands}
             value = function(*(real.get(id(x), x) for x in args), **{k: real.get(id(x), x) for k, x in kwargs.items()})
             value = value.item()
