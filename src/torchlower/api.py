@@ -13,6 +13,7 @@ from torchlower.driver.module import Module
 from torchlower.driver.options import options_to_lower, options_to_run
 from torchlower.driver.programs import make_callable, make_module
 from torchlower.frontends.pytorch.capture.program import Weights
+from torchlower.frontends.pytorch.capture.recorder import TRACING_LOCK
 from torchlower.frontends.pytorch.capture.sharing import share_tensors
 from torchlower.options import Decompositions
 from torchlower.runtime.compiled import CompiledFunction
@@ -88,5 +89,6 @@ def compile(
         program, constants = capture_to_run(model, args, kwargs, dynamic_shapes, sharding)
         options = replace(options, constants=constants)
     function = make_callable(program, options)
-    function.likeness = Likeness.of(model)
+    with TRACING_LOCK:
+        function.likeness = Likeness.of(model)
     return function

@@ -1,6 +1,7 @@
 import concurrent.futures
 import copy
 import threading
+import time
 
 import pytest
 import torch
@@ -155,6 +156,30 @@ def test_lowering_in_several_threads():
     shared = in_threads(lambda i: str(torchlower.lower(models[i % 2], x)), 4)
     assert shared == [str(torchlower.lower(model, x)) for model in models[:2]] * 2
     assert_matches(in_threads(lambda i: torchlower.compile(models[i], x)(x), 4), [model(x) for model in models])
+
+
+def test_a_model_is_not_read_while_another_thread_traces_it():
+    is_traced, x = threading.Event(), torch.randn(2, 4)
+
+    class Slow(nn.Linear):
+        def forward(self, x):
+            if not is_traced.is_set():
+                is_traced.set()
+                time.sleep(0.2)
+            return super().forward(x)
+
+        def parameters(self, recurse=True):
+            seen.add(type(self.weight))
+            return super().parameters(recurse)
+
+    def lower(thread):
+        assert not thread or is_traced.wait(60)
+        return str(torchlower.lower(model, x))
+
+    model, seen = Slow(4, 3), set()
+    first, second = in_threads(lower, 2)
+    assert first == second
+    assert seen == {nn.Parameter}
 
 
 def test_a_thread_that_applies_rules_leaves_another_threads_trace_alone():

@@ -8,6 +8,7 @@ import torch
 from torch.export import ExportedProgram
 
 from torchlower.frontends.pytorch.capture.program import Program
+from torchlower.frontends.pytorch.capture.recorder import TRACING_LOCK
 from torchlower.ir import sizes
 from torchlower.ir.requirements import Requirement
 from torchlower.options import MeshAxes, Split
@@ -19,7 +20,8 @@ def named_parameters(model: Any) -> list[tuple[str, torch.Tensor]]:
     owner = getattr(model, "__self__", model)
     if isinstance(owner, ExportedProgram):
         return list(owner.named_parameters())
-    return list(owner.named_parameters(remove_duplicate=False)) if isinstance(owner, torch.nn.Module) else []
+    with TRACING_LOCK:
+        return list(owner.named_parameters(remove_duplicate=False)) if isinstance(owner, torch.nn.Module) else []
 
 
 def place(program: Program, sharding: Sharding, resident: Mapping[int, Split]) -> Program:

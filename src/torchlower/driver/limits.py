@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 from torchlower.errors import LoweringError
 from torchlower.frontends.pytorch.capture.graphs import walk
 from torchlower.frontends.pytorch.capture.program import Program
+from torchlower.frontends.pytorch.capture.recorder import TRACING_LOCK
 
 INLINE_LIMIT = 2 << 30  # bytes of weights; their text is twice as long
 
@@ -22,7 +23,8 @@ def check_model(model: Any) -> None:
     """Refuses, before the time that a trace takes, a model whose parameters cannot be inlined."""
     owner = getattr(model, "__self__", model)
     if isinstance(owner, torch.nn.Module | ExportedProgram):
-        parameters = list(owner.parameters())
+        with TRACING_LOCK:
+            parameters = list(owner.parameters())
         if any(parameter.is_meta for parameter in parameters):
             raise LoweringError(f"the model is on the meta device, and has no weights to inline; {_REMEDY}", "options")
         _check(parameters)

@@ -172,8 +172,8 @@ def export(
 def _export(model: Callable[..., Any], examples: Any, dynamic_shapes: Any, strict: bool, findings: Findings) -> Export:
     while True:
         try:
-            model = as_python(model)
             with TRACING_LOCK:
+                model = as_python(model)
                 return _trace(model, examples, dynamic_shapes, strict, findings)
         except Retrace:
             continue

@@ -29,7 +29,8 @@ from torchlower.frontends.pytorch.capture.repeated_calls import shorten_repeated
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
-# Export and the tracing modes set process-wide flags.
+# Export and the tracing modes set process-wide flags. A model holds fake tensors while it is traced, so whatever reads
+# a model takes the lock too.
 TRACING_LOCK = threading.RLock()
 
 
