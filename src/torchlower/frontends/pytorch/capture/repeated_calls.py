@@ -4,9 +4,10 @@ PyTorch's tracer takes about half a millisecond for each call, and most calls ar
 optimizer does the same to each parameter. PyTorch's own cache of fake results rests on the same assumption.
 """
 
+import contextlib
 import functools
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -43,27 +44,44 @@ class _Result(NamedTuple):
     layout: _Layout
     shares: int | None  # the operand in whose memory it lies
     is_operand: bool
+    pattern: torch.Tensor | None = None  # on the meta device, if its layout is symbolic and so slow to make again
 
 
 class _IrregularError(Exception):
     """Only PyTorch's tracer knows what the call gives."""
 
 
-def _layout_of(x: Any) -> _Layout:
-    if type(x) is not FakeTensor or x.constant is not None or x._has_symbolic_sizes_strides or x.is_nested:
+def _expression(size: Any) -> Any:
+    """What a symbolic size is compared by, since comparing it itself would add a guard."""
+    if type(size) is int:
+        return size
+    if size.node.hint is None:  # it depends on data, and so each call gives another
+        raise _IrregularError
+    return size.node._expr
+
+
+def _layout_of(x: Any, takes_symbols: bool) -> _Layout:
+    if type(x) is not FakeTensor or x.constant is not None or x.is_nested:
         raise _IrregularError
     if x.layout != torch.strided or x.is_conj() or x.is_neg() or x.is_quantized or x._is_zerotensor():
         raise _IrregularError
     size = x.untyped_storage().nbytes()
-    if type(size) is not int:
+    if type(size) is int and not x._has_symbolic_sizes_strides:
+        return _Layout(x.shape, x.stride(), x.storage_offset(), size, x.dtype, x.fake_device)
+    if not takes_symbols:
         raise _IrregularError
-    return _Layout(x.shape, x.stride(), x.storage_offset(), size, x.dtype, x.fake_device)
+    shape, strides = (tuple(map(_expression, part)) for part in (x.shape, x.stride()))
+    return _Layout(shape, strides, _expression(x.storage_offset()), _expression(size), x.dtype, x.fake_device)
 
 
 @functools.cache
-def _is_regular(function: Any) -> bool:
-    is_aten = isinstance(function, torch._ops.OpOverload) and function.namespace == "aten"
-    return is_aten and _IRREGULAR.isdisjoint(function.tags) and not function._can_decompose()
+def _is_regular(function: Any, in_export: bool) -> bool:
+    """Export records an operator whole that other tracers would split."""
+    if not isinstance(function, torch._ops.OpOverload) or not _IRREGULAR.isdisjoint(function.tags):
+        return False
+    if in_export:
+        return function.namespace in ("aten", "torchlower") and not function._schema.is_mutable
+    return function.namespace == "aten" and not function._can_decompose()
 
 
 @functools.cache
@@ -77,8 +95,8 @@ class _Call:
     To a pointwise operator on dense tensors of one `shape`, all sizes above 1 are alike, and so they are to the key.
     """
 
-    def __init__(self, tracer: Any, function: Any, args: Any, kwargs: Any) -> None:
-        self._slots = tracer.tensor_tracker
+    def __init__(self, tracer: Any, function: Any, args: Any, kwargs: Any, in_export: bool) -> None:
+        self._tracer, self._slots, self._in_export = tracer, tracer.tensor_tracker, in_export
         self.operands: list[FakeTensor] = []
         self.layouts: list[_Layout] = []
         self._key: list[Any] = [function, torch.get_default_dtype(), *kwargs]
@@ -88,7 +106,8 @@ class _Call:
             raise _IrregularError
         shapes = {layout.shape for layout in self.layouts if layout.shape}
         self.shape: tuple[int, ...] | None = None
-        if len(shapes) == 1 and _is_pointwise(function) and all(x == x.with_shape(x.shape) for x in self.layouts):
+        is_pointwise = len(shapes) == 1 and not in_export and _is_pointwise(function)
+        if is_pointwise and all(x == x.with_shape(x.shape) for x in self.layouts):
             (self.shape,) = shapes
             self._key += [(tuple([min(size, 2) for size in x.shape]), x.dtype, x.device) for x in self.layouts]
         else:
@@ -106,7 +125,12 @@ class _Call:
             return value
         if kind is list:
             return self._listed(value)
-        layout, slot = _layout_of(value), self._slots.get(value)
+        if kind is torch.SymInt and self._in_export:
+            self._key.append(expression := _expression(value))
+            if expression.is_Integer:
+                return int(expression)
+            return proxy_tensor.get_proxy_slot(value, self._tracer).force().node
+        layout, slot = _layout_of(value, self._in_export), self._slots.get(value)
         if slot is None or slot.constant is not None:
             raise _IrregularError
         memory = value.untyped_storage()
@@ -119,7 +143,7 @@ class _Call:
     def describe(self, result: Any) -> _Result | None:
         if result is None:
             return None
-        layout = _layout_of(result)
+        layout = _layout_of(result, self._in_export)
         if result.fake_mode is not self.operands[0].fake_mode or (
             self.shape and layout != layout.with_shape(self.shape)
         ):
@@ -128,7 +152,8 @@ class _Call:
         if not same and result.requires_grad:
             raise _IrregularError
         sharers = same or [at for at, x in enumerate(self.operands) if x.untyped_storage() is result.untyped_storage()]
-        return _Result(layout, sharers[0] if sharers else None, bool(same))
+        is_symbolic = result._has_symbolic_sizes_strides or type(layout.bytes) is not int
+        return _Result(layout, sharers[0] if sharers else None, bool(same), _on_meta(result) if is_symbolic else None)
 
     def make(self, result: _Result) -> tuple[FakeTensor, FakeTensor]:
         """The result, and a copy for its node, which a later change of its shape leaves alone."""
@@ -136,10 +161,34 @@ class _Call:
             result.layout.with_shape(self.shape) if self.shape else result.layout
         )
         operand = self.operands[result.shares or 0]
-        memory = torch.UntypedStorage(size, device="meta") if result.shares is None else operand.untyped_storage()
-        meta = torch.empty(0, dtype=dtype, device="meta").set_(memory, offset, shape, strides)
+        if result.pattern is None:
+            memory = torch.UntypedStorage(size, device="meta") if result.shares is None else operand.untyped_storage()
+            meta = torch.empty(0, dtype=dtype, device="meta").set_(memory, offset, shape, strides)
+        else:
+            meta = _in_other_memory(result.pattern, None if result.shares is None else operand)
         example = FakeTensor(operand.fake_mode, meta, device)
         return operand if result.is_operand else FakeTensor(operand.fake_mode, meta, device), example
+
+
+def _on_meta(x: FakeTensor) -> torch.Tensor:
+    with _untraced():
+        meta = torch.empty(0, dtype=x.dtype, device="meta")
+        return meta.set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
+
+
+def _in_other_memory(pattern: torch.Tensor, owner: torch.Tensor | None) -> torch.Tensor:
+    """The same layout in the owner's memory, or in new memory, without the arithmetic on sizes that `set_` does."""
+    if owner is None:
+        owner = torch.empty([pattern.untyped_storage().nbytes()], dtype=torch.uint8, device="meta")
+    meta = pattern.data
+    torch._functionalize_unsafe_set(meta, owner)
+    return meta
+
+
+@contextlib.contextmanager
+def _untraced() -> Iterator[None]:
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch._C._DisablePythonDispatcher():
+        yield
 
 
 class _Repeats:
@@ -148,11 +197,14 @@ class _Repeats:
         self._known: dict[Hashable, tuple[type | None, list[_Result | None]]] = {}  # a container's type, the results
 
     def dispatch(self, function: Any, kinds: Any, args: Any, kwargs: Any) -> Any:
-        is_regular = _is_regular(function) and function not in self._mode.decomposition_table
+        in_export = self._mode.pre_dispatch
+        is_regular = _is_regular(function, in_export) and function not in self._mode.decomposition_table
+        if in_export:  # autograd and autocast are still to come
+            is_regular &= not (torch.is_grad_enabled() or torch._C._is_any_autocast_enabled())
         if is_regular and not torch.is_inference_mode_enabled():
             with torch._C.DisableTorchFunction():
                 try:
-                    call = _Call(self._tracer, function, args, kwargs)
+                    call = _Call(self._tracer, function, args, kwargs, in_export)
                 except _IrregularError:
                     pass
                 else:
@@ -168,7 +220,8 @@ class _Repeats:
         tensors = returned if container else [returned]
         try:
             results = [call.describe(x) for x in tensors]
-            is_unchanged = call.layouts == [_layout_of(x) for x in call.operands]  # `out=` may resize
+            # `out=` may resize.
+            is_unchanged = call.layouts == [_layout_of(x, self._mode.pre_dispatch) for x in call.operands]
         except _IrregularError:
             return returned
         fresh = [x.untyped_storage() for x, r in zip(tensors, results, strict=True) if r and r.shares is None]
@@ -181,7 +234,7 @@ class _Repeats:
         name = self._tracer.graph._target_to_str(function.overloadpacket.__name__)
         proxy = fx.Proxy(self._tracer.create_node("call_function", function, (), {}, name), self._tracer)
         proxy.node._update_args_kwargs(call.args, call.kwargs)  # which is faster than giving them at once
-        with torch._C._DisableTorchDispatch(), torch._C._DisablePythonDispatcher():
+        with _untraced():
             tensors, examples = zip(*(call.make(r) if r else (None, None) for r in results), strict=True)
         proxy.node.meta["val"] = container(examples) if container else examples[0]
         for at, (tensor, example) in enumerate(zip(tensors, examples, strict=True)):
