@@ -7,6 +7,7 @@ from torchlower.diagnostics.reports import reporter as _reporter  # noqa: F401  
 from torchlower.driver.module import Module, load
 from torchlower.errors import ArgumentError, LoadError, LoweringError
 from torchlower.frontends.pytorch.capture.quantized import integer_core
+from torchlower.generation import generator
 from torchlower.serialization.checkpoints import load_checkpoint, save_checkpoint
 from torchlower.sharding import Sharding
 from torchlower.signature import Signature
@@ -23,6 +24,7 @@ __all__ = [
     "check",
     "compile",
     "extend",
+    "generator",
     "integer_core",
     "load",
     "load_checkpoint",

@@ -70,6 +70,7 @@ def compile(
     sharding: Sharding | None = None,
     fallback: str | None = None,
     check_indices: bool = True,
+    quantize: str | None = None,
 ) -> CompiledFunction:
     """A function that is called like the model, with its weights frozen and its graph tuned for the engine."""
     options = options_to_run(
@@ -82,6 +83,7 @@ def compile(
         narrow_f64=narrow_f64,
         winograd=winograd,
         check_indices=check_indices,
+        quantize=quantize,
     )
     if sharding is None:
         program = capture(model, args, kwargs, dynamic_shapes)

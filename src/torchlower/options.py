@@ -42,6 +42,8 @@ class CompileOptions:
     narrow_f64: bool = False  # the user's consent to compute in f32 on a target that has no f64
     infinities: bool = True  # if not, each infinite constant becomes the nearest finite number
     winograd: bool = True
+    quantize: str | None = None  # round constant weights to "int8" or "int4"; an engine may round activations too
+    restores_state: bool = True  # whether a call that fails must leave state as it was
     shape_expressions: bool = False  # in the Torch dialect, say how each dynamic size follows from the arguments'
     constants: frozenset[str] = frozenset()  # weights that were captured as arguments only in order to be placed
 

@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 
 from torchlower.collector import collecting_rarely
 from torchlower.driver.decomposition import for_rules
+from torchlower.driver.rounding import quantization_passes
 from torchlower.dump import dump
 from torchlower.errors import LoweringError, reported_as
 from torchlower.frontends.pytorch.capture.export import Export, export
@@ -66,7 +67,7 @@ def to_function(program: Program, options: CompileOptions | None = None) -> Func
     dump_aten(program)
     graph, signature = lower_program(program, options.keep, check_indices=options.check_indices)
     dump("rules", "ir", graph.__str__)
-    graph = run_pipeline([simplify], graph)
+    graph = run_pipeline([simplify, *quantization_passes(options.quantize)], graph)
     verify(graph)
     function = Function(graph, signature, program.tensors)
     return _with_constants(function, options.constants) if options.constants else function

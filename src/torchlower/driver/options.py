@@ -6,6 +6,7 @@ from typing import Any
 from torch.utils import _pytree as pytree
 
 import torchlower.frontends.torch_dialect.targets  # noqa: F401  (it registers them)
+from torchlower.driver.rounding import check_quantize
 from torchlower.engines.engine import EAGER, default_engine, engine_class, get_engine
 from torchlower.errors import LoweringError
 from torchlower.frontends.pytorch.capture.operators import resolve
@@ -34,6 +35,9 @@ def options_to_run(
     **others: Any,
 ) -> CompileOptions:
     """With no target, the program is tuned for the engine. `examples` show the device, where no engine is named."""
+    check_quantize(others.get("quantize"))
+    if others.get("quantize") and sharded:
+        raise LoweringError("quantize cannot be combined with sharding", "options")
     dialect = None if target is None else get_target(target).name
     if engine is None:
         on_gpu = any(getattr(leaf, "is_cuda", False) for leaf in pytree.tree_leaves(examples))

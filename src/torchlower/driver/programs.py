@@ -108,6 +108,8 @@ def _checks_beside(function: Function, target: Target, options: CompileOptions) 
 
 
 def _in_torch_dialect(programs: Mapping[str, Program], target: Raw, options: CompileOptions) -> Module:
+    if options.quantize:
+        raise LoweringError("quantize works on the IR, which the Torch dialect skips; quantize with torchao", "options")
     decompose = decomposition.for_contract if target.in_contract else decomposition.for_raw
     programs = {name: with_own_constants(decompose(program, options)) for name, program in programs.items()}
     for program in programs.values():

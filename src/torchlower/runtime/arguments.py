@@ -1,6 +1,7 @@
 """Checks a call against a signature, and finds the sizes that it gives."""
 
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torchlower.signature import Signature, Slot
 from torchlower.tensors import TORCH_DTYPES, with_plain_bools
 
 Symbols = dict[SizeSymbol, int]
+_ON_INTEGERS: dict[str, Any] = {**sizes.OPERATIONS, "==": operator.eq, "!=": operator.ne, "<=": operator.le}
 
 
 def flatten_call(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -118,3 +120,39 @@ def bind_sizes(signature: Signature, tensors: Sequence[torch.Tensor]) -> Symbols
         if not requirement.substitute(symbols).holds():
             raise ArgumentError(f"{requirement}{explain(requirement.symbols)}")
     return symbols
+
+
+def size_test(signature: Signature) -> Callable[[Sequence[torch.Tensor]], bool]:
+    """Tells in microseconds whether `bind_sizes` would take tensors of the right ranks, where no slot holds a size."""
+    observed = [size for slot in signature.arguments for size in slot.type.shape]
+    functions: dict[SizeSymbol, Callable[[Sequence[int]], int]] = {}
+
+    def leaf(part: Any) -> Callable[[Sequence[int]], int]:
+        return (lambda _: part) if isinstance(part, int) else functions[part]
+
+    def combine(name: str, a: Any, b: Any) -> Callable[[Sequence[int]], Any]:
+        operation = _ON_INTEGERS[name]
+        return lambda given: operation(a(given), b(given))
+
+    for symbol, position, scale, offset in sizes.solve_symbols(observed):
+        rest = combine("add", operator.itemgetter(position), sizes.compute(-offset, leaf, combine))
+        functions[symbol] = (
+            operator.itemgetter(position) if observed[position] == symbol else combine("floor_div", rest, leaf(scale))
+        )
+    tests = [
+        combine("==", sizes.compute(size, leaf, combine), operator.itemgetter(at)) for at, size in enumerate(observed)
+    ]
+    bounds = [
+        (low, "<=", high)
+        for x in functions
+        for low, high in ((x.lower, x), (x, x.upper))
+        if low != 0 and high != UNBOUNDED
+    ]
+    for left, relation, right in [*bounds, *((x.left, x.relation, x.right) for x in signature.requirements)]:
+        tests.append(combine(relation, sizes.compute(left, leaf, combine), sizes.compute(right, leaf, combine)))
+
+    def test(tensors: Sequence[torch.Tensor]) -> bool:
+        given = [size for tensor in tensors for size in tensor.shape]
+        return all(each(given) for each in tests)
+
+    return test

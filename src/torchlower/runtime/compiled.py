@@ -99,7 +99,7 @@ class CompiledFunction:
         profile = self._loaded_for(tensors).profile
         if profile is None:
             raise LoweringError("only a program that runs whole on the native engine can be profiled", "options")
-        tensors = [*self._resident.arguments(), *tensors, *([self._key()] if self._is_random else [])]
+        tensors = [*self._resident.arguments(), *tensors, *([random_key()] if self._is_random else [])]
         return profile([x.detach().clone() if at in self._written else x for at, x in enumerate(tensors)])
 
     def explain(self) -> str:
@@ -136,11 +136,8 @@ class CompiledFunction:
 
     def _launch(self, loaded: Loaded, tensors: list[torch.Tensor]) -> list[Any]:
         if self._is_random:
-            tensors.append(self._key())
+            tensors.append(random_key())
         return loaded.run(tensors)
-
-    def _key(self) -> torch.Tensor:
-        return torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device="cpu")
 
     def _run_locked(
         self, loaded: Loaded, inputs: Sequence[Any], tensors: list[torch.Tensor], locks: Sequence[Any]
@@ -173,6 +170,10 @@ class CompiledFunction:
     def _specialize(self, tensors: Sequence[torch.Tensor]) -> Loaded:
         symbols = self._symbols(tensors)
         return self._source(symbols) if self._source else cast(Loaded, self._only)
+
+
+def random_key() -> torch.Tensor:
+    return torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device="cpu")
 
 
 def _write_back(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:

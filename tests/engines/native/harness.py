@@ -52,10 +52,9 @@ class GuardedWorkspace(executable.Workspace):
 
 
 def build(graph, cpu="host", donated=None, winograd=True, isolated=False):
-    graph = run_pipeline(legalize.pipeline(), graph)
-    return executable.NativeExecutable(
-        graph, describe(cpu) if isinstance(cpu, str) else cpu, donated or {}, winograd, isolated=isolated
-    )
+    processor = describe(cpu) if isinstance(cpu, str) else cpu
+    graph = run_pipeline(legalize.pipeline(processor=processor), graph)
+    return executable.NativeExecutable(graph, processor, donated or {}, winograd, isolated=isolated)
 
 
 def call(compiled, arrays):

@@ -47,7 +47,10 @@ int main(int count, char **arguments) {
 
 def run_on_arm(graph, inputs, folder):
     processor, types = describe("armv8-a"), [result.type for result in graph.results]
-    graph, module = legalize.complex_as_pairs(run_pipeline(legalize.pipeline(), graph)), Module(processor)
+    graph, module = (
+        legalize.complex_as_pairs(run_pipeline(legalize.pipeline(processor=processor), graph)),
+        Module(processor),
+    )
     writer = entry.EntryWriter(module, graph, plan(module, graph, {}, Liberties(winograd=True)))
     interface = writer.write()
     (folder / "main.c").write_text(MAIN)

@@ -24,7 +24,7 @@ class Native(Engine):
             raise ValueError(f"this processor cannot run code for the cpu {cpu!r}")
 
     def pipeline(self, job: Job) -> Pipeline:
-        return importlib.import_module(f"{__name__}.legalize").pipeline(job.updates)
+        return importlib.import_module(f"{__name__}.legalize").pipeline(job.updates, self._processor)
 
     def donate(self, updates: Mapping[int, int], graph: Graph | None) -> Mapping[int, int]:
         assert graph is not None
@@ -32,4 +32,10 @@ class Native(Engine):
 
     def executable(self, code: Code) -> Executable:
         make = importlib.import_module(f"{__name__}.runtime.executable").NativeExecutable
-        return make(code.graph, self._processor, code.donated, code.options.winograd)
+        return make(
+            code.graph,
+            self._processor,
+            code.donated,
+            code.options.winograd,
+            tears_state=not code.options.restores_state,
+        )

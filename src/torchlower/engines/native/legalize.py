@@ -6,9 +6,12 @@ from collections.abc import Mapping
 
 from torchlower.engines.native.algebra.formulas import RANDOM_WORD, sizes_of
 from torchlower.engines.native.algebra.index import as_index, product
+from torchlower.engines.native.integers import contraction_of_bytes
 from torchlower.engines.native.planning.context import has_template
 from torchlower.engines.native.planning.layouts import Layouts
 from torchlower.engines.native.planning.scheduling import effects_first, updates_early
+from torchlower.engines.native.processor import Processor, host
+from torchlower.engines.native.quantized import pack_rounded_weights, pack_widened_weights
 from torchlower.ir import DType, Graph, Node, TensorType, Trait, Value, ops
 from torchlower.ir.builder import building, emit
 from torchlower.ir.composites import COMPOSITES, is_composite
@@ -18,6 +21,7 @@ from torchlower.passes.fold_affine import fold_affine
 from torchlower.passes.inline import inline_composites
 from torchlower.passes.pipeline import Pass, Pipeline
 from torchlower.passes.positions import positions_by_reductions
+from torchlower.passes.quantized import integer_contractions
 from torchlower.passes.rewrite import Replacement, copy_node, inline, rewrite
 from torchlower.passes.simplify import simplify
 from torchlower.passes.split_complex import split_complex
@@ -28,18 +32,22 @@ _FEW_COLUMNS = 4
 _FEW_TASKS, _LONG_REDUCTION, _SHORT_RUN, _PARTS = 16, 1 << 16, 64, 64
 
 
-def pipeline(updates: Mapping[int, int] | None = None) -> Pipeline:
+def pipeline(updates: Mapping[int, int] | None = None, processor: Processor | None = None) -> Pipeline:
     """`updates` maps an argument that is state to the result that replaces it."""
-    fold = Pass.of(simplify, fold_limit=_FOLD_LIMIT)
+    fold, processor = Pass.of(simplify, fold_limit=_FOLD_LIMIT), processor or host()
+    of_bytes = functools.partial(contraction_of_bytes, processor=processor)
     return [
+        Pass.of(pack_rounded_weights, processor=processor),
+        Pass.of(integer_contractions, only_bytes=True),
         Pass.of(inline_composites, take_whole=lambda node: has_template(node) or node["name"] == "random_bits"),
         split_complex,
         fold,
         fold_affine,
+        pack_widened_weights,
         Pass.of_rules("channels_last", _channels_last, _extreme_then_position, _random_words),
         Pass.of_rules("transposed_as_phases", convolution.transposed_as_phases),
         Pass.of_rules("plain_convolutions", _explicit_padding, _pointwise_as_dot),
-        Pass.of_rules("narrow_products", _narrow_product, _few_rows_of_a_table),
+        Pass.of_rules("narrow_products", _narrow_product, _few_rows_of_a_table, of_bytes),
         fold,
         split_reductions,
         effects_first,

@@ -18,6 +18,7 @@ _LEVELS = {
     "x86-64-v3": ("x86_64", "x86-64-v3", _V3),
     "x86-64-v4": ("x86_64", "x86-64-v4", _V4),
     "armv8-a": ("aarch64", "generic", {"neon"}),
+    "armv8.4-a": ("aarch64", "generic", {"neon", "dotprod"}),
 }
 _USUAL_CACHE = 512 << 10
 
@@ -50,6 +51,13 @@ class Processor:
     @property
     def multiplies_bf16(self) -> bool:
         return "avx512bf16" in self.features and self.vector_bytes == 64
+
+    @property
+    def byte_factor(self) -> DType | None:
+        """What its dot product multiplies signed bytes by, if it has one."""
+        if {64: "avx512vnni", 32: "avxvnni"}.get(self.vector_bytes) in self.features:
+            return DType.U8
+        return DType.I8 if "dotprod" in self.features else None
 
     @property
     def has_matrix_unit(self) -> bool:

@@ -5,6 +5,7 @@ from torchlower.ir.composites import (  # noqa: F401  (they fill the table)
     attention,
     convolution,
     fourier,
+    grouped_products,
     normalization,
     pooling,
     quantization,

@@ -24,3 +24,10 @@ def quantize(
 @composite
 def dequantize(q: Value, scale: Value, zero_point: Value, *, axis: int | None) -> Value:
     return (ops.convert(q, DType.F32) - along(zero_point, q, axis)) * along(scale, q, axis)
+
+
+@composite
+def scale_groups(steps: Value, scales: Value, *, dtype: DType) -> Value:
+    """Weights that were rounded to steps, with one scale for each group of neighbours along the last axis."""
+    groups = ops.unflatten(ops.convert(steps, DType.F32), -1, (scales.shape[-1], -1))
+    return ops.convert(ops.reshape(groups * ops.convert(scales, DType.F32)[..., None], steps.shape), dtype)

@@ -3,6 +3,7 @@
 With constant scalar zero points it becomes the composite "integer_contraction", which TOSA takes whole.
 """
 
+import functools
 import math
 from dataclasses import replace
 
@@ -19,10 +20,11 @@ from torchlower.passes.rewrite import Replacement, rewrite
 _MOST_TERMS = (2**31 - 1) // 255**2  # no longer sum is sure to fit in the accumulator
 
 
-def integer_contractions(graph: Graph) -> Graph:
+def integer_contractions(graph: Graph, *, only_bytes: bool = False) -> Graph:
+    """With `only_bytes`, just those that become a contraction of bytes with constant weights."""
     if not any(is_composite(node, "quantize", "dequantize") for node in graph.walk()):
         return graph
-    return rewrite(rewrite(graph, _normalize), _contract)
+    return rewrite(rewrite(graph, _normalize), functools.partial(_contract, only_bytes=only_bytes))
 
 
 def _flip_sign(q: Value, dtype: DType) -> Value:
@@ -66,7 +68,7 @@ def _result_axes(node: Node, side: int) -> dict[int, int]:
     return {axis: at for at, axis in [*enumerate(node["batch"][side]), *enumerate(free, first)]}
 
 
-def _contract(node: Node, operands: list[Value]) -> Replacement:
+def _contract(node: Node, operands: list[Value], only_bytes: bool) -> Replacement:
     if not node.has(Trait.CONTRACTION) or node.result.dtype is not DType.F32:
         return None
     a, b = map(as_quantized, operands)
@@ -78,7 +80,10 @@ def _contract(node: Node, operands: list[Value]) -> Replacement:
     if len(axes) > 1 or -1 in axes or not sizes.at_most(terms, _MOST_TERMS):
         return None
     zero_points = known_scalar(a.zero_point), known_scalar(b.zero_point)
-    if None in zero_points or not all(-128 <= (number or 0) <= 127 for number in zero_points):
+    is_byte = None not in zero_points and all(-128 <= (number or 0) <= 127 for number in zero_points)
+    if only_bytes and (_needs_centring(node, a, b, is_byte) or known(b.integers) is None):
+        return None
+    if not is_byte:
         total = _accumulate(node, a, b, known(b.integers), is_byte=False)
     else:
 
@@ -104,13 +109,17 @@ def _contract(node: Node, operands: list[Value]) -> Replacement:
     )
 
 
+def _needs_centring(node: Node, a: Quantized, b: Quantized, is_byte: bool) -> bool:
+    return a.axis is not None or known_scalar(b.zero_point) != 0 or (node.op == "conv" and not is_byte)
+
+
 def _accumulate(node: Node, a: Quantized, b: Quantized, stored: np.ndarray | None, *, is_byte: bool) -> Value:
     """With symmetric weights the operands stay i8, and the input's zero point comes off the sums.
 
     `stored` is the weights' value, if they are constant. `is_byte` says that the input's zero point fits in i8.
     """
     attrs = {**node.attrs, "dtype": DType.I32}
-    if a.axis is not None or known_scalar(b.zero_point) != 0 or (node.op == "conv" and not is_byte):
+    if _needs_centring(node, a, b, is_byte):
         centered = (ops.convert(q.integers, DType.I32) - along(q.zero_point, q.integers, q.axis) for q in (a, b))
         return emit(node.op, *centered, **attrs)
     x, weights = a.integers, b.integers

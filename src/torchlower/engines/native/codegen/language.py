@@ -237,6 +237,14 @@ class Val:
             return Val(self.text, dtype, self.lanes, self.depth)
         return self.cast("bitcast", dtype)
 
+    def split(self, dtype: DType) -> Val:
+        """The same bits, in as many lanes of another width as they fill."""
+        lanes = self.lanes * self.dtype.bits // dtype.bits
+        if lanes == self.lanes:
+            return self.view(dtype)
+        bits = current().pure(f"bitcast {self} to {type_text(dtype, lanes)}", dtype, lanes, self)
+        return Val(bits.text, dtype, lanes, bits.depth)  # an earlier cast may have had the other signedness
+
     @property
     def bits(self) -> Val:
         return self.view(integer_type(self.dtype.bits))

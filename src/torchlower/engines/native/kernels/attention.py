@@ -5,16 +5,14 @@ through scores, weights and their product with the values. Each row keeps its la
 which earlier blocks of keys are rescaled.
 """
 
-import functools
 import math
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from torchlower.engines.native.algebra.expressions import Expr, load
-from torchlower.engines.native.algebra.formulas import sizes_of
-from torchlower.engines.native.algebra.index import ZERO, Index, Var, ceil_div, maximum, minimum, product
+from torchlower.engines.native.algebra.expressions import load
+from torchlower.engines.native.algebra.index import ONE, ZERO, Index, Var, ceil_div, maximum, minimum, product
 from torchlower.engines.native.codegen.elementary import exp_of_nonpositive, log
 from torchlower.engines.native.codegen.kernel import Kernel, Point
 from torchlower.engines.native.codegen.language import (
@@ -25,8 +23,6 @@ from torchlower.engines.native.codegen.language import (
     Variable,
     across,
     current,
-    first_lanes,
-    fma,
     larger,
     literal,
     loop,
@@ -36,9 +32,10 @@ from torchlower.engines.native.codegen.language import (
     strips,
 )
 from torchlower.engines.native.codegen.narrow_floats import as_factor
-from torchlower.engines.native.codegen.operations import convert
 from torchlower.engines.native.codegen.pointers import Pointer
 from torchlower.engines.native.kernels.blocks import Block, Span, share
+from torchlower.engines.native.kernels.few_queries import FewQueries
+from torchlower.engines.native.kernels.scores import AttentionOperands, shift_of
 from torchlower.engines.native.kernels.template import Epilogue, Operands, Template, prefetch
 from torchlower.engines.native.kernels.tiles import BF16, Tile, pack
 from torchlower.engines.native.steps import Description, Launch
@@ -48,6 +45,7 @@ from torchlower.ir.composites import is_composite
 _KEYS_PER_BLOCK = 384  # a multiple of every tile's width
 _TILES_PER_BLOCK = 64
 _WIDEST_HEAD = 1024
+_FEW_QUERIES, _WIDEST_DECODED_HEAD = 4, 256
 
 
 def is_attention(node: Node) -> bool:
@@ -88,48 +86,40 @@ class Attention(Template):
 
     def __init__(self, node: Node, operands: Operands, may_round: bool = False) -> None:
         super().__init__(node)
-        q, k, v, *mask = node.operands
-        self.in_pairs = may_round and q.shape[-1] % 2 == 0
-        self.dtype, self.causal, scale = q.dtype, node["attributes"]["causal"], node["attributes"]["scale"]
-        self.scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
-        self.queries = operands.contiguous(q, [q.rank - 1], self.dtype)
-        self.keys, self.values, *self.mask = (operands.elements(x) for x in (k, v, *mask))
-        *self.heads, self.query, self.feature = map(Var, sizes_of(q))
-        self.key, self.output = map(Var, sizes_of(v)[-2:])
-
-    def _position(self, x: Value, *last: Var) -> list[Index]:
-        """In an operand that broadcasts, or whose heads each serve a group of the query's."""
-        position = []
-        for var, size in zip([*self.heads, *last][-x.rank :], sizes_of(x), strict=bool(x.rank)):
-            is_grouped = var in self.heads[-1:] and size != var.extent and x in self.node.operands[1:3]
-            position.append(ZERO if size == 1 else var.index // (var.extent // size) if is_grouped else var.index)
-        return position
-
-    @functools.cached_property
-    def _key_element(self) -> Expr:
-        return self.keys(self._position(self.node.operands[1], self.key, self.feature))
-
-    @functools.cached_property
-    def _value_element(self) -> Expr:
-        return self.values(self._position(self.node.operands[2], self.key, self.output))
+        self.operands = shared = AttentionOperands(node, operands)
+        self.in_pairs = may_round and node.operands[0].shape[-1] % 2 == 0
+        self.dtype, self.heads, self.query, self.key = shared.dtype, shared.heads, shared.query, shared.key
+        self.feature, self.output = shared.feature, shared.output
 
     def write(self, module: Module, *epilogues: Epilogue | None) -> list[Launch]:
+        """Where the number of queries is not known, there are steps for few and for many, and one kind has no units."""
+        queries, widest = self.query.extent, max(self.feature.extent.high, self.output.extent.high)
+        may_decode = queries != self.key.extent and queries.low <= _FEW_QUERIES and widest <= _WIDEST_DECODED_HEAD
+        if not (may_decode and epilogues[0] and epilogues[1] is None):
+            return self._by_tiles(module, ONE, *epilogues)
+        are_many = minimum(maximum(queries - _FEW_QUERIES, 0), 1)
+        launches = FewQueries(self.operands, module, minimum(queries, _FEW_QUERIES) * (1 - are_many)).write(
+            epilogues[0]
+        )
+        return launches + ([] if are_many == 0 else self._by_tiles(module, are_many, *epilogues))
+
+    def _by_tiles(self, module: Module, runs: Index, *epilogues: Epilogue | None) -> list[Launch]:
         dtype, processor = self.dtype, module.processor
         queries, keys, depth, outputs = (var.extent for var in (self.query, self.key, self.feature, self.output))
         scoring, mixing = (Tile.for_columns(processor, columns, dtype) for columns in (keys, outputs))
         rows, lanes = min(scoring.rows, mixing.rows), scoring.lanes
-        scoring, mixing = (replace(x.paired() if self.in_pairs else x, rows=rows) for x in (scoring, mixing))
+        scoring, mixing = (replace(x.packing(DType.BF16) if self.in_pairs else x, rows=rows) for x in (scoring, mixing))
         tiles, heads = ceil_div(queries, rows), product(var.extent for var in self.heads)
         wanted = minimum(ceil_div(tiles, 4), ceil_div(2 * processor.cores, maximum(heads, 1)))
-        block = Var(maximum(ceil_div(tiles, _TILES_PER_BLOCK), wanted))
+        block = Var(maximum(ceil_div(tiles, _TILES_PER_BLOCK), wanted) * runs)
         most_keys = min(-(-keys.high // scoring.width) * scoring.width, _KEYS_PER_BLOCK)
         most_rows = min(tiles.high, _TILES_PER_BLOCK) * rows
         key_panel, value_panel = (depth.estimate + 2 * lanes) * scoring.width, most_keys * mixing.width
         value_panels = ceil_div(outputs, mixing.width).estimate
         score_stride, width = most_keys + lanes, value_panels * mixing.width
         stride = width + 2 * lanes
-        key, value = self._key_element, self._value_element
-        query = self.queries.offset([*(var.index for var in (*self.heads, self.query)), ZERO])
+        key, value = self.operands.key_element, self.operands.value_element
+        query = self.operands.queries.offset([*(var.index for var in (*self.heads, self.query)), ZERO])
 
         with Kernel(module, "attention") as kernel:
             size = kernel.index
@@ -156,8 +146,14 @@ class Attention(Template):
             for i in range(rows):
                 weight_rows[i] = (weights + i * score_stride).address
             for unit in kernel.units(*self.heads, block):
-                own = Block(kernel, unit, block, queries, rows)
-                end_key = smaller(size(keys), own.end) if self.causal else size(keys)
+                own = Block.at(kernel, unit, block, queries, rows)
+                end_key = smaller(size(keys), own.end) if self.operands.causal else size(keys)
+                if self.operands.skips_hidden:
+                    furthest = Variable(0)
+                    for back in loop(own.end - own.first):
+                        latest = unit.at(self.query, own.end - 1 - back)
+                        furthest.set(self._end_of_visible(kernel, [latest], furthest.get(), end_key))
+                    end_key = furthest.get()
                 for start in loop(0, 1 if keys.high <= _KEYS_PER_BLOCK else larger(end_key, 1), _KEYS_PER_BLOCK):
                     count, features = smaller(end_key - start, _KEYS_PER_BLOCK), (self.feature, literal(0), size(depth))
                     for j in loop(0, count, scoring.width):
@@ -177,10 +173,14 @@ class Attention(Template):
                     following = self._following(unit, start + _KEYS_PER_BLOCK, end_key)
                     for span in own.tiles():
                         self._prefetch(kernel, unit, span, following, epilogues[0])
-                        seen = larger(smaller(count, span.end - start), 0) if self.causal else count
-                        tile = [row(unit, span, i) for i in range(span.heights[0])]
+                        tile, seen = [row(unit, span, i) for i in range(span.heights[0])], count
+                        if self.operands.causal or self.operands.skips_hidden:
+                            seen = (
+                                self._end_of_visible(kernel, [each.point for each in tile], start, start + count)
+                                - start
+                            )
                         for i, each in enumerate(tile):
-                            address = kernel.reading(self.queries.buffer) + size(query, each.point)
+                            address = kernel.reading(self.operands.queries.buffer) + size(query, each.point)
                             if self.in_pairs:
                                 address = _round(
                                     address, depth.estimate, rounded + (rows * score_stride + i * depth.estimate)
@@ -198,9 +198,12 @@ class Attention(Template):
                 for span in own.tiles():
                     for number in loop(span.height):
                         self._finish(kernel, row(unit, span, number), *epilogues)
-        flops = product([2, heads, queries, keys, depth + outputs]) // (2 if self.causal else 1)
+        flops = product([2, heads, queries, keys, depth + outputs]) // (2 if self.operands.causal else 1)
         units = max((heads * block.extent).estimate, 1)
         return [kernel.launch(Description("bf16 " * self.in_pairs + "attention", flops), flops.estimate / 32 / units)]
+
+    def _end_of_visible(self, kernel: Kernel, rows: Sequence[Point], first: Val, end: Val) -> Val:
+        return self.operands.end_of_visible(kernel, self.operands.mask_element, rows, self.query, first, end)
 
     def _following(self, unit: Point, key: Val, end_key: Val) -> Point:
         """Where the next block of keys is likely to start: further on in this head, or in the next."""
@@ -214,40 +217,38 @@ class Attention(Template):
         depth, outputs = self.feature.extent.estimate, self.output.extent.estimate
         for j in loop(*share(span.number, span.among, smaller(kernel.index(self.key.extent), _KEYS_PER_BLOCK))):
             row = following.at(self.key, following.values[self.key] + j)
-            prefetch(kernel, self._key_element, row, self.feature, depth)
-            prefetch(kernel, self._value_element, row, self.output, outputs)
+            prefetch(kernel, self.operands.key_element, row, self.feature, depth)
+            prefetch(kernel, self.operands.value_element, row, self.output, outputs)
         position = [var.index for var in (*self.heads, self.query)]
         for i in loop(span.first, span.end):
             ahead = unit.at(self.query, i + span.height).at(self.feature, 0)
-            prefetch(kernel, load(self.queries, [*position, self.feature.index]), ahead, self.feature, depth)
+            prefetch(kernel, load(self.operands.queries, [*position, self.feature.index]), ahead, self.feature, depth)
             if output:
                 here = unit.at(self.query, i).at(self.output, 0)
                 output.at([*position, self.output.index]).prefetch(kernel, here, self.output, outputs)
 
-    def _score(self, kernel: Kernel, product: Val, point: Point) -> Val:
-        mask = self.mask[0](self._position(self.node.operands[3], self.query, self.key)) if self.mask else None
-        visible = point.values[self.query] + 1 - point.values[self.key] if self.causal else None
-        return masked_score(kernel, product, point, self.scale, mask, visible)
-
     def _weigh(self, kernel: Kernel, rows: Sequence[_Row], start: Val, count: Val) -> None:
         """Turns scores into weights, for all rows together. A NaN is never the largest score, but spoils the total."""
         lanes = kernel.processor.lanes(self.dtype)
+        sees_all = not (self.operands.causal or self.operands.skips_hidden)
         running = [Variable(literal(-math.inf, self.dtype, lanes)) for _ in rows]
-        for j, mask in strips(0, count, lanes, exact=not self.causal and self.key.extent % lanes == 0):
+        for j, mask in strips(0, count, lanes, exact=sees_all and self.key.extent % lanes == 0):
             for row, largest in zip(rows, running, strict=True):
                 point = row.point.vector(self.key, start + j, lanes, mask)
-                (row.scores + j).store(score := self._score(kernel, (row.scores + j).load(lanes), point))
+                products = (row.scores + j).load(lanes)
+                score = self.operands.score(kernel, products, point, self.operands.mask_element, self.query)
+                (row.scores + j).store(score)
                 largest.set(larger(largest.get(), score))
         peaks = [Variable(across(largest.get(), larger)) for largest in running]
         totals = [Variable(literal(0, self.dtype, lanes)) for _ in rows]
         for _ in only_if(literal(False) if start.known == 0 else start > 0):
             for row, peak, total in zip(rows, peaks, totals, strict=True):
                 peak.set(larger(peak.get(), row.largest[0]))
-                fading = exp_of_nonpositive(row.largest[0] - _shift(peak.get()))
+                fading = exp_of_nonpositive(row.largest[0] - shift_of(peak.get()))
                 total.set(row.total.load(lanes) * fading)
                 for j in loop(0, row.width, lanes):
                     (row.sums + j).store((row.sums + j).load(lanes) * fading)
-        shifts = [_shift(peak.get()) for peak in peaks]
+        shifts = [shift_of(peak.get()) for peak in peaks]
         for j in loop(0, count, lanes):
             for row, shift, total in zip(rows, shifts, totals, strict=True):
                 weight = exp_of_nonpositive((row.scores + j).load(lanes) - shift)
@@ -267,21 +268,7 @@ class Attention(Template):
             for point in kernel.vectors(self.output, row.point, lanes):
                 output(kernel, point, (row.sums + point.values[self.output]).load(lanes) * (1 / total))
         if log_total:
-            log_total.at(position)(kernel, row.point, _shift(row.largest[0]) + log(total))
-
-
-def masked_score(
-    kernel: Kernel, product: Val, point: Point, scale: float, mask: Expr | None, visible: Val | None
-) -> Val:
-    """Scales and masks a vector of products of a query and keys, of which a causal query sees the first `visible`."""
-    score, dtype = product * scale, product.dtype
-    if mask is not None:
-        bias = kernel.evaluate(mask, point)
-        bias = select(bias, literal(0, dtype), -math.inf) if bias.dtype.is_bool else convert(bias, dtype)
-        score = fma(product, scale, bias)
-    if visible is not None:
-        score = select(first_lanes(visible, point.lanes), score, -math.inf)
-    return score if point.mask is None else select(point.mask, score, -math.inf)
+            log_total.at(position)(kernel, row.point, shift_of(row.largest[0]) + log(total))
 
 
 def _panels(count: Val, tile: Tile) -> Iterator[tuple[Val, int]]:
@@ -297,7 +284,3 @@ def _round(source: Pointer, count: int, target: Pointer) -> Pointer:
     for j, mask in strips(0, count, lanes):
         (target + j).store(as_factor((source + j).load(lanes, mask)), mask)
     return target
-
-
-def _shift(largest: Val) -> Val:
-    return select(largest.eq(-math.inf), 0, largest)

@@ -1,11 +1,24 @@
 """Shares rows evenly among tiles, and tiles among blocks: 20 rows are four tiles of 5, and not 6, 6, 6 and 2."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from torchlower.engines.native.algebra.index import Index, Var, ceil_div, maximum
+from torchlower.engines.native.algebra.buffers import Place
+from torchlower.engines.native.algebra.expressions import load
+from torchlower.engines.native.algebra.index import Index, Var, ceil_div, maximum, minimum
 from torchlower.engines.native.codegen.kernel import Kernel, Point
-from torchlower.engines.native.codegen.language import I64, Number, Val, as_val, larger, literal, loop, smaller
+from torchlower.engines.native.codegen.language import (
+    I64,
+    Number,
+    Val,
+    Variable,
+    as_val,
+    larger,
+    literal,
+    loop,
+    smaller,
+    when,
+)
 from torchlower.ir import DType
 
 
@@ -45,19 +58,70 @@ class Span(NamedTuple):
 
 
 class Block:
-    """The block that `var` has at a point, of `rows` that are cut into tiles of at most `height`."""
+    """Some of the tiles into which a run of rows is cut."""
 
-    def __init__(self, kernel: Kernel, point: Point, var: Var, rows: Index, height: int) -> None:
-        tiles = ceil_div(rows, height)
-        self._usual = (tiles // maximum(var.extent, 1)).estimate
-        self._heights: Sequence[int] = range(height, 0, -1)
+    def __init__(self, start: Val, rows: Val, tiles: Val, own: tuple[Val, Val], heights: Sequence[int], usual: int):
+        self._start, self._sharing, self._tiles, self._heights, self._usual = start, (tiles, rows), own, heights, usual
+        self.first, self.end = (_edge(number, *self._sharing) + start for number in own)
+
+    @staticmethod
+    def at(kernel: Kernel, point: Point, var: Var, rows: Index, height: int) -> "Block":
+        """The block that `var` has at a point, of `rows` that are cut into tiles of at most `height`."""
+        tiles, heights = ceil_div(rows, height), list(range(min(height, max(rows.high, 1)), 0, -1))
         if rows.known and tiles.known:
-            self._heights = sorted({rows.known // tiles.known, -(-rows.known // tiles.known)}, reverse=True)
-        self._sharing = kernel.index(tiles), kernel.index(rows)
-        self._tiles = share(point.values[var], kernel.index(var.extent), self._sharing[0])
-        self.first, self.end = (_edge(number, *self._sharing) for number in self._tiles)
+            heights = sorted({rows.known // tiles.known, -(-rows.known // tiles.known)}, reverse=True)
+        own = share(point.values[var], kernel.index(var.extent), kernel.index(tiles))
+        usual = (tiles // maximum(var.extent, 1)).estimate
+        return Block(literal(0), kernel.index(rows), kernel.index(tiles), own, heights, usual)
 
     def tiles(self) -> Iterator[Span]:
         first, end = self._tiles
         for number in loop(first, end):
-            yield Span(*share(number, *self._sharing), self._heights, number - first, end - first, self._usual)
+            top, bottom = (edge + self._start for edge in share(number, *self._sharing))
+            yield Span(top, bottom, self._heights, number - first, end - first, self._usual)
+
+
+class RowBlocks(Protocol):
+    """Which rows meet which of a product's matrices, and how threads share them."""
+
+    def of(self, kernel: Kernel, panel: Var) -> Iterator[tuple[Point, Block]]:
+        """Loops over the kernel's units. Each point has a matrix and a panel."""
+
+
+class EvenBlocks:
+    """Each matrix meets all rows."""
+
+    def __init__(self, matrix: Var, count: Index, rows: Index, height: int) -> None:
+        self._matrix, self._block, self._rows, self._height = matrix, Var(count), rows, height
+
+    def of(self, kernel: Kernel, panel: Var) -> Iterator[tuple[Point, Block]]:
+        for unit in kernel.units(self._matrix, self._block, panel):
+            yield unit, Block.at(kernel, unit, self._block, self._rows, self._height)
+
+
+class GroupedBlocks:
+    """Each matrix meets the rows of its own group, and one whose group is empty is never read.
+
+    The `ends` of the groups never fall, and the last is the number of rows. A block has at most `tallest` tiles.
+    """
+
+    def __init__(self, matrix: Var, ends: Place, rows: Index, height: int, tallest: int) -> None:
+        self._matrix, self._ends, self._rows, self._height, self._tallest = matrix, ends, rows, height, tallest
+
+    def of(self, kernel: Kernel, panel: Var) -> Iterator[tuple[Point, Block]]:
+        matrix, height = self._matrix, self._height
+        slot = Var(minimum(matrix.extent, self._rows))  # counts the groups that have rows
+        for unit in kernel.units(slot, panel):
+            previous, filled, found, first, end = (Variable(0) for _ in range(5))
+            for point in kernel.nest([matrix], unit):
+                start, stop = previous.get(), kernel.evaluate(load(self._ends, [matrix.index]), point).to(I64)
+                with when((stop > start) & filled.get().eq(unit.values[slot])):
+                    for variable, value in ((found, point.values[matrix]), (first, start), (end, stop)):
+                        variable.set(value)
+                filled.set(filled.get() + (stop > start).to(I64))
+                previous.set(stop)
+            point, start = unit.at(matrix, found.get()), first.get()
+            tiles = ((rows := end.get() - start) + (height - 1)) // height
+            for number in loop(0, tiles, self._tallest):
+                own = number, smaller(number + self._tallest, tiles)
+                yield point, Block(start, rows, tiles, own, range(height, 0, -1), 1)

@@ -19,16 +19,24 @@ from torchlower.engines.native.kernels.template import Elements, Operands
 from torchlower.ir import DType, Node, Value
 from torchlower.ir.primitives import free_axes
 
+BYTES = (DType.I8, DType.U8)
 _READ_ONCE = 256  # rows; a product of no more packs each element of its right operand just once
+
+
+def unwidened(x: Value) -> Value:
+    """The bytes that a wider integer was converted from, or else the value itself."""
+    widening = x.produced_by("convert") if x.dtype in (DType.I16, DType.I32) else None
+    return widening.operands[0] if widening and widening.operands[0].dtype in BYTES else x
 
 
 class Contraction:
     kind: str
     form: Hashable  # what `right_matrices` depends on
     left: Place
+    ends: Place | None = None  # of the groups of rows, if each batch meets only its own
 
     def __init__(self, node: Node, operands: Operands, *extents: Index) -> None:
-        self.node, self.weights = node, operands.constant(node.operands[1])
+        self.node, self.weights = node, operands.constant(unwidened(node.operands[1]))
         self.batch, self.m, self.tap, self.k, self.n = map(Var, extents)
         self.depth, self.flops = self.tap.extent * self.k.extent, product([2, *extents])
 
@@ -105,7 +113,7 @@ class Dot(Contraction):
         self.form = axes.sides[1]
         batch, rows, depth, columns = map(product, (axes.batches, axes.rows, axes.depths, axes.columns))
         super().__init__(node, operands, batch, rows, ONE, depth, columns)
-        self.left = operands.contiguous(a, node["contract"][0], dtype)
+        self.left = operands.contiguous(unwidened(a), node["contract"][0], dtype)
         if self.weights is None:
             self.right = operands.elements(b, once=rows.high <= _READ_ONCE)
 
@@ -124,6 +132,28 @@ class Dot(Contraction):
         return self.axes.result(self.batch.index, self.m.index, self.n.index)
 
 
+class GroupedDot(Contraction):
+    """Its matrices are constant, and each is a batch."""
+
+    kind = "grouped_product"
+
+    def __init__(self, node: Node, operands: Operands, dtype: DType) -> None:
+        (x, matrices, ends), self.form = node.operands, node["attributes"]["transposed"]
+        (rows, depth), columns = sizes_of(x), sizes_of(node.result)[1]
+        super().__init__(node, operands, sizes_of(matrices)[0], rows, ONE, depth, columns)
+        self.left, self.ends = operands.contiguous(x, [1], dtype), operands.contiguous(ends, [0], ends.dtype)
+        self.flops = product([2, rows, depth, columns])
+
+    def left_row(self) -> tuple[Position, Expr]:
+        return [self.m.index, ZERO], TRUE
+
+    def right_matrices(self, array: np.ndarray) -> np.ndarray:
+        return array.swapaxes(1, 2) if self.form else array
+
+    def result_position(self) -> Position:
+        return [self.m.index, self.n.index]
+
+
 class Convolution(Contraction):
     """Channels last. A group is a batch, a pixel of the result a row, and a tap in the padding a row of zeros."""
 
@@ -140,7 +170,8 @@ class Convolution(Contraction):
         super().__init__(
             node, operands, ONE * groups, product(self.pixels), product(self.window), depth, outputs // groups
         )
-        self.left = operands.contiguous(x, [x.rank - 2, x.rank - 1] if depth != inputs else [x.rank - 1], dtype)
+        run = [x.rank - 2, x.rank - 1] if depth != inputs else [x.rank - 1]
+        self.left = operands.contiguous(unwidened(x), run, dtype)
         self.channel = self.batch.index * self.n.extent + self.n.index
         if self.weights is None:
             self.right = operands.contiguous(weights, [weights.rank - 1], dtype)
@@ -167,4 +198,4 @@ class Convolution(Contraction):
 
 def contraction(node: Node, operands: Operands, dtype: DType) -> Contraction:
     """`dtype` is that in which the left operand is wanted."""
-    return (Convolution if node.op == "conv" else Dot)(node, operands, dtype)
+    return {"conv": Convolution, "dot_general": Dot}.get(node.op, GroupedDot)(node, operands, dtype)

@@ -31,7 +31,7 @@ from torchlower.engines.native.codegen.pointers import Pointer
 from torchlower.engines.native.kernels.blocks import share
 from torchlower.engines.native.kernels.contractions import contraction
 from torchlower.engines.native.kernels.template import Epilogue, Operands, Template
-from torchlower.engines.native.kernels.tiles import finish, pack_pairs
+from torchlower.engines.native.kernels.tiles import finish, pack_words
 from torchlower.engines.native.steps import Description, Launch
 from torchlower.ir import DType, Node
 
@@ -103,7 +103,7 @@ class MatrixUnitProduct(Template):
         assert weights is not None
 
         def fill(elements: np.ndarray) -> None:
-            pack_pairs(form.right_matrices(weights), SIDE, elements)
+            pack_words(form.right_matrices(weights), SIDE, elements)
 
         buffer = constant_buffer(BF16, form.batch.extent.estimate * self.panels * self.steps * SIDE * SIDE, fill)
         return self.operands.packed(weights, (form.kind, form.form, BF16), buffer)

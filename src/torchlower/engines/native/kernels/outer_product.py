@@ -23,7 +23,7 @@ from torchlower.engines.native.kernels.template import Epilogue, Operands, Templ
 from torchlower.engines.native.kernels.tiles import Tile, finish, pack, prefetch_panel
 from torchlower.engines.native.processor import Processor
 from torchlower.engines.native.steps import Description, Launch
-from torchlower.ir import Node
+from torchlower.ir import DType, Node
 
 _SHALLOWEST, _DEEPEST, _TALLEST, _MOST_PANELS = 128, 512, 384, 8  # of what a unit packs and sums at a time
 _LINES_AT_ONCE = 16
@@ -53,7 +53,7 @@ class OuterProduct(Template):
     def write(self, module: Module, *epilogues: Epilogue | None) -> list[Launch]:
         assert epilogues[0] is not None
         tile = Tile.for_columns(module.processor, self.n.extent, self.dtype)
-        self.tile = tile = tile.paired() if self.in_pairs else tile
+        self.tile = tile = tile.packing(DType.BF16) if self.in_pairs else tile
         self.band = band = replace(tile, vectors=max(math.lcm(tile.rows, tile.lanes) // tile.lanes, 2))
         bands, self.across = ceil_div(self.m.extent, band.width), ceil_div(self.n.extent, tile.width)
         panels, together = self.tap.extent * self.across, 1 + self.in_pairs

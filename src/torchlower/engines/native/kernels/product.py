@@ -4,6 +4,7 @@ A unit is a block of rows by one panel. A long sum takes several passes, each ov
 through the nearest cache to the epilogue.
 """
 
+import functools
 from collections.abc import Iterable
 from typing import Literal
 
@@ -13,10 +14,10 @@ from torchlower.engines.native.algebra.index import Index, Var, ceil_div, maximu
 from torchlower.engines.native.codegen.kernel import Kernel, Point
 from torchlower.engines.native.codegen.language import I32, I64, Module, Number, Val, literal, loop, only_if, select
 from torchlower.engines.native.codegen.pointers import Pointer
-from torchlower.engines.native.kernels.blocks import Block, share
+from torchlower.engines.native.kernels.blocks import EvenBlocks, GroupedBlocks, RowBlocks, share
 from torchlower.engines.native.kernels.contractions import contraction
 from torchlower.engines.native.kernels.template import Epilogue, Operands, Template
-from torchlower.engines.native.kernels.tiles import Tile, finish, pack, pack_constant, pack_pairs, prefetch_panel
+from torchlower.engines.native.kernels.tiles import Tile, finish, pack, pack_constant, pack_words, prefetch_panel
 from torchlower.engines.native.processor import Processor
 from torchlower.engines.native.steps import Description, Launch
 from torchlower.ir import DType, Node
@@ -29,13 +30,15 @@ _ROWS_PER_COLUMN = 4
 
 
 class Product(Template):
-    """With `in_pairs` the factors are rounded to bf16. The depth must then be even."""
+    """With `packed`, the left factors take that narrow type, and so many as fill 32 bits are multiplied at once. The
+    depth must be a multiple of that count. Narrow integers need constant weights of `int8`.
+    """
 
-    def __init__(self, node: Node, operands: Operands, in_pairs: bool = False) -> None:
+    def __init__(self, node: Node, operands: Operands, packed: DType | None = None) -> None:
         super().__init__(node)
         summed = node.result.dtype.compute
         self.dtype = I32 if summed.bits < 32 else summed
-        self.in_pairs, self.factor = in_pairs, DType.BF16 if in_pairs else self.dtype
+        self.packed, self.factor = packed, packed or self.dtype
         self.operands, self.form = operands, contraction(node, operands, self.factor)
 
     def write(self, module: Module, *epilogues: Epilogue | None) -> list[Launch]:
@@ -43,9 +46,13 @@ class Product(Template):
         form, epilogue, weights = self.form, epilogues[0].at(self.form.result_position()), self.form.weights
         rows, taps, depth, columns = (var.extent for var in (form.m, form.tap, form.k, form.n))
         tile = Tile.for_columns(module.processor, columns, self.dtype, None if weights is None else DType.of(weights))
-        tile, together = (tile.paired(), 2) if self.in_pairs else (tile, 1)
+        tile = tile.packing(self.packed) if self.packed else tile
+        together = tile.together
         panel, dtype = Var(ceil_div(columns, tile.width)), self.node.result.dtype
-        block = Var(self._blocks(module.processor, tile, form.batch.extent * panel.extent))
+        count = self._blocks(module.processor, tile, form.batch.extent * panel.extent)
+        blocks: RowBlocks = EvenBlocks(form.batch, count, rows, tile.rows)
+        if form.ends:
+            blocks = GroupedBlocks(form.batch, form.ends, rows, tile.rows, _TALLEST_BLOCK)
         prefetches, deepest = self._prefetches(module.processor), _DEEPEST * together
         tap_passes = maximum(ceil_div(taps, maximum(deepest // maximum(depth, 1), 1)), 1)
         depth_passes = maximum(ceil_div(depth, deepest), 1)
@@ -59,8 +66,8 @@ class Product(Template):
                 (self.dtype, tile_sums * (1 if passes == 1 else _TALLEST_BLOCK)),
                 (self.factor, panel_rows * tile.width),
             )
-            for unit in kernel.units(form.batch, block, panel):
-                own_rows, left = Block(kernel, unit, block, rows, tile.rows), unit.values[panel] * tile.width
+            for unit, own_rows in blocks.of(kernel, panel):
+                left = unit.values[panel] * tile.width
                 for sweep in loop(size(passes)):
                     first_tap, end_tap = share(sweep // size(depth_passes), size(tap_passes), size(taps))
                     steps = share(sweep % size(depth_passes), size(depth_passes), size(depth // together))
@@ -93,8 +100,9 @@ class Product(Template):
                             where = (form.m, span.first, span.end), (form.n, left)
                             finish(kernel, epilogue, unit, *where, own, tile.width, dtype)
         work = product([form.batch.extent, maximum(rows, tile.rows), form.depth + 8, panel.extent, tile.vectors])
-        units = form.batch.extent * block.extent * panel.extent
-        description = Description("bf16 " * self.in_pairs + form.kind, form.flops)
+        units = form.batch.extent * count * panel.extent
+        prefix = "" if not self.packed else "bf16 " if tile.in_pairs else "int8 "
+        description = Description(prefix + form.kind.replace("_", " "), form.flops)
         return [kernel.launch(description, work.estimate / 2 / max(units.estimate, 1))]
 
     @property
@@ -113,9 +121,9 @@ class Product(Template):
         form, weights = self.form, self.form.weights
         assert weights is not None
         count = (form.batch.extent * ceil_div(form.n.extent, tile.width) * form.depth).estimate * tile.width
-        fill = pack_pairs if tile.in_pairs else pack_constant
+        fill = functools.partial(pack_words, together=tile.together) if tile.packed else pack_constant
         buffer = constant_buffer(tile.stored, count, lambda x: fill(form.right_matrices(weights), tile.width, x))
-        return self.operands.packed(weights, (form.kind, form.form, tile.width, tile.in_pairs), buffer)
+        return self.operands.packed(weights, (form.kind, form.form, tile.width, tile.together), buffer)
 
     def _blocks(self, processor: Processor, tile: Tile, panels: Index) -> Index:
         """Into how many blocks the rows are cut. A block's rows stay in the cache while the panels pass."""
@@ -138,7 +146,7 @@ class Product(Template):
         """One for each tap."""
         form, (first, end) = self.form, taps
         source = kernel.reading(form.left.buffer) + first_k
-        zeros = kernel.reading(self.operands.zeros(self.factor, min(form.k.extent.high, 2 * _DEEPEST)))
+        zeros = kernel.reading(self.operands.zeros(self.factor, min(form.k.extent.high, 4 * _DEEPEST)))
         is_unrolled = end.known is not None and end.known <= _UNROLLED_TAPS
         numbers: Iterable[Number] = range(end.known) if is_unrolled else loop(first, end)
         for tap in numbers:

@@ -1,11 +1,11 @@
 """The register tile that serves every product, and the panels that it reads its right operand from.
 
 The left operand is read where it lies, through a pointer for each row. A panel holds a few vectors' worth of columns
-of the right operand, row after row. The dot product of bf16 takes neighbours along the depth in pairs, so its panels
-interleave their rows two by two.
+of the right operand, row after row. The dot products of narrow types take as many neighbours along the depth as fill 32
+bits, so their panels interleave that many rows.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from torchlower.engines.native.algebra.expressions import Expr
 from torchlower.engines.native.algebra.index import Index, Var, ceil_div
+from torchlower.engines.native.codegen.integer_products import dot_bytes, dot_halves
 from torchlower.engines.native.codegen.kernel import CACHE_LINE, Kernel, Point
 from torchlower.engines.native.codegen.language import (
     I32,
@@ -45,6 +46,7 @@ from torchlower.engines.native.kernels.template import Epilogue, prefetch
 from torchlower.engines.native.kernels.transposing import transpose
 from torchlower.engines.native.processor import Processor
 from torchlower.ir import DType
+from torchlower.ir.types import integer_type
 
 BF16 = DType.BF16
 _UNROLLING = 4
@@ -54,12 +56,12 @@ _SLOWDOWN = {1: 1.6, 2: 1.12, 3: 1.02, 4: 1}  # by a tile's vectors: a narrow on
 
 @dataclass(frozen=True)
 class Tile:
-    dtype: DType  # of the sums, and of the left operand unless it is in pairs
+    dtype: DType  # of the sums, and of the left operand unless it is packed
     stored: DType  # of the panels
     lanes: int
     vectors: int
     rows: int
-    in_pairs: bool = False  # whether both operands are bf16; each depth is then even
+    packed: DType | None = None  # the left operand's narrow type; each depth is then a multiple of `together`
 
     @staticmethod
     def for_columns(processor: Processor, columns: Index, dtype: DType, stored: DType | None = None) -> "Tile":
@@ -68,8 +70,18 @@ class Tile:
         vectors = widest if columns.known is None else vectors
         return Tile(dtype, stored or dtype, lanes, vectors, min(processor.registers * 3 // 4 // vectors, _MOST_ROWS))
 
-    def paired(self) -> "Tile":
-        return replace(self, stored=BF16, in_pairs=True)
+    def packing(self, dtype: DType) -> "Tile":
+        """Without a dot product, the products of halves need registers of their own."""
+        rows = self.rows - (dtype is DType.I16)
+        return replace(self, stored=BF16 if dtype is BF16 else DType.I8, rows=rows, packed=dtype)
+
+    @property
+    def in_pairs(self) -> bool:
+        return self.packed is BF16
+
+    @property
+    def together(self) -> int:
+        return 32 // self.packed.bits if self.packed else 1
 
     @property
     def width(self) -> int:
@@ -78,7 +90,7 @@ class Tile:
     @property
     def row_bytes(self) -> int:
         """Of a panel, for one step of the sum."""
-        return self.width * (4 if self.in_pairs else self.stored.numpy.itemsize)
+        return self.width * self.together * self.stored.numpy.itemsize
 
     def multiply(
         self,
@@ -102,7 +114,7 @@ class Tile:
         leave no gaps. `vectors` is for a last panel that needs fewer than it has. A row's elements, or its pairs, lie
         side by side unless they are a `step` apart.
         """
-        steps, lines = (as_val(depth) + 1) >> 1 if self.in_pairs else as_val(depth), 0
+        steps, lines = (as_val(depth) + (self.together - 1)) // self.together, 0
         ahead, pace = panel.address, literal(0)
         if prefetches == "panel":
             lines = -(-self.row_bytes * _UNROLLING // (CACHE_LINE * max(span.usually_among, 1)))
@@ -115,7 +127,9 @@ class Tile:
         arguments = rows.address, panel.address, steps, sums.address, stride, taps, adds, ahead, pace, *spacing
         for height in span.heights:
             for _ in only_if(literal(True) if len(span.heights) == 1 else span.height.eq(height)):
-                shape = height, vectors or self.vectors, lines, step is not None
+                is_alone = prefetches == "panel" and 2 * height <= self.rows  # or tiles would be taller
+                own_lines = -(-self.row_bytes * _UNROLLING // CACHE_LINE) if is_alone else lines
+                shape = height, vectors or self.vectors, own_lines, step is not None
                 call(current().module.helper(_write_tile, self, *shape), *arguments)
 
 
@@ -126,17 +140,30 @@ def _dot_pairs(a: Val, b: Val, total: Val) -> Val:
     return function.effect(instruction, total.dtype, total.lanes)
 
 
+_PRODUCTS: dict[DType | None, Callable[[Val, Val, Val], Val]] = {
+    BF16: _dot_pairs,
+    DType.I16: dot_halves,
+    DType.I8: dot_bytes,
+    DType.U8: dot_bytes,
+}
+
+
 def _write_tile(
     module: Module, tile: Tile, height: int, vectors: int, prefetched_lines: int, is_spaced: bool
 ) -> Function:
-    factor, stored, add_product = (I32, I32, _dot_pairs) if tile.in_pairs else (tile.dtype, tile.stored, fma)
+    add_product = _PRODUCTS.get(tile.packed, fma)
+    factor, stored = (I32, integer_type(tile.together * tile.stored.bits)) if tile.packed else (tile.dtype, tile.stored)
     with Function(module, f"tile{height}x{vectors * tile.lanes}", 9 + is_spaced) as function:
         table, first, depth, target, stride, taps, adds, ahead, pace, *step = function.parameters
         sums = [[Variable(literal(0, tile.dtype, tile.lanes)) for _ in range(vectors)] for _ in range(height)]
 
         def add_products(rows: Sequence[Pointer], panel: Pointer, k: Val, more: int = 0) -> None:
             columns = panel + k * tile.width + more * tile.width
-            right = [convert((columns + j * tile.lanes).load(tile.lanes), factor) for j in range(vectors)]
+            right = [(columns + j * tile.lanes).load(tile.lanes) for j in range(vectors)]
+            right = [
+                x.split(DType.I8).to(DType.I16).split(I32) if tile.packed is DType.I16 else convert(x, factor)
+                for x in right
+            ]
             for row, totals in zip(rows, sums, strict=True):
                 left = row[(k + more) * step[0]] if is_spaced else (row + k)[more]
                 for vector, total in zip(right, totals, strict=True):
@@ -162,11 +189,11 @@ def _write_tile(
     return function
 
 
-def pack_pairs(matrices: np.ndarray, width: int, panels: np.ndarray) -> None:
-    """From `[batch, depth, columns]` into zeros, as `[batch, panel, pair, width, 2]`."""
-    panels = panels.reshape(len(matrices), -(-matrices.shape[-1] // width), -1, width, 2)
-    for number, side in np.ndindex(panels.shape[1], 2):
-        part = matrices[:, side::2, number * width : (number + 1) * width]
+def pack_words(matrices: np.ndarray, width: int, panels: np.ndarray, together: int = 2) -> None:
+    """From `[batch, depth, columns]` into zeros, as `[batch, panel, word, width, together]`."""
+    panels = panels.reshape(len(matrices), -(-matrices.shape[-1] // width), -1, width, together)
+    for number, side in np.ndindex(panels.shape[1], together):
+        part = matrices[:, side::together, number * width : (number + 1) * width]
         panels[:, number, : part.shape[1], : part.shape[2], side] = part
 
 
@@ -192,7 +219,7 @@ def pack(
     The panel must have room for a whole number of vectors of rows. Columns past the last are of no use.
     """
     (k, top, depth), (n, left), lanes = rows, columns, tile.lanes
-    count, together = kernel.index(n.extent) - left, 1 + tile.in_pairs
+    count, together = kernel.index(n.extent) - left, tile.together
     words = Pointer(panel.register, I32 if tile.in_pairs else tile.stored)
 
     def elements(source: Point) -> Val:

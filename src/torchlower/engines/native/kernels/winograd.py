@@ -111,7 +111,7 @@ class Winograd(Template):
             parts = (I64, tile.rows), (F32, sum_stride * self.points), (F32, transformed.count * is_fused)
             (table, sums, inputs), stride = kernel.scratch(*parts), kernel.index(input_stride)
             for unit in kernel.units(block) if is_fused else kernel.units(block, panel):
-                own = Block(kernel, unit, block, patches, tile.rows)
+                own = Block.at(kernel, unit, block, patches, tile.rows)
                 if is_fused:
                     for i in loop(own.end - own.first):
                         self._transform_input(

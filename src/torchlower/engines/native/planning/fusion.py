@@ -111,7 +111,7 @@ class Block:
             if self._demands[argument]:
                 self.stored(argument)
         steps = [step for item in self._timeline.in_order() for step in self._write(item)]
-        return remove_copies(steps, self._own)
+        return remove_copies(steps, self._own, self.context.liberties.tears_state)
 
     # What templates and inner blocks ask for.
 
@@ -258,7 +258,7 @@ class Block:
                 self._timeline.add(self._branch(node), DURING)
             case "while":
                 self._timeline.add(self._loop(node), DURING)
-            case "custom_call":
+            case "custom_call" if not has_template(node):
                 raise refusal(node, UnsupportedError(f"nothing supplies the custom call '{node['name']}'"), "engine")
             case _ if not any(map(self._is_needed, node.results)):
                 pass
@@ -336,9 +336,8 @@ class Block:
 
         def windowed(read: Read) -> Expr:
             starts = window_starts(x, indices, update.shape, read)
-            return store(
-                place, [a + b for a, b in zip(starts, position, strict=True)], read(update, position, _STORED_FIRST)
-            )
+            use = PLAINLY if self._users[x] == [node] else _STORED_FIRST  # or its formula might read the original
+            return store(place, [a + b for a, b in zip(starts, position, strict=True)], read(update, position, use))
 
         def scattered(read: Read) -> Expr:
             rank = indices[0].rank
@@ -474,5 +473,5 @@ def _described(launches: list[Launch], value: Value, nodes: Sequence[Node]) -> l
     for launch in launches:
         launch.description.result = str(value.type)
         launch.description.location = chief.location if chief else launch.description.location
-    launches[-1].description.fused = [node["name"] if node.op == "composite" else node.op for node in work] or ["copy"]
+    launches[-1].description.fused = [node.attrs.get("name", node.op).rpartition(".")[2] for node in work] or ["copy"]
     return launches

@@ -73,7 +73,14 @@ def store_constants(buffers: Sequence[Buffer], offsets: Sequence[int], size: int
 
 class NativeExecutable:
     def __init__(
-        self, graph: Graph, processor: Processor, donated: Mapping[int, int], winograd: bool, *, isolated: bool = False
+        self,
+        graph: Graph,
+        processor: Processor,
+        donated: Mapping[int, int],
+        winograd: bool,
+        *,
+        isolated: bool = False,
+        tears_state: bool = False,
     ) -> None:
         types = [result.type for result in graph.results]
         graph, bf16 = complex_as_pairs(graph), torch.get_float32_matmul_precision() == "medium"
@@ -85,9 +92,8 @@ class NativeExecutable:
         ):
             processor = processor.without_matrix_unit()
         module, has_convolutions = Module(processor), any(map(is_convolution, graph.walk()))
-        program = plan(
-            module, graph, donated, Liberties(exact_convolutions(graph) if has_convolutions else (), winograd, bf16)
-        )
+        liberties = Liberties(exact_convolutions(graph) if has_convolutions else (), winograd, bf16, tears_state)
+        program = plan(module, graph, donated, liberties)
         writer = entry.EntryWriter(module, graph, program, isolated)
         self._interface = interface = writer.write()
         self._processor = processor

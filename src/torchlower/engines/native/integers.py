@@ -1,0 +1,68 @@
+"""Brings products and convolutions of bytes to the form that the processor's dot product takes."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from torchlower.engines.native.kernels.contractions import BYTES, unwidened
+from torchlower.engines.native.processor import Processor
+from torchlower.ir import DType, Node, Trait, Value, ops
+from torchlower.passes.quantized.affine import known
+from torchlower.passes.rewrite import Replacement, copy_node
+
+_EXACT_TAPS = 2**24 // (255 * 128)  # so many products of bytes add up exactly in f32
+_THIN = 16  # channels; with fewer, padding had better stay in memory, where a row of taps lies side by side
+
+
+def _as_bytes(x: Value) -> Value:
+    if x.node and x.node.has(Trait.VIEW) and (source := _as_bytes(x.node.operands[0])).dtype is not x.dtype:
+        return copy_node(x.node, [source])[0]
+    return unwidened(x)
+
+
+def contraction_of_bytes(node: Node, operands: list[Value], processor: Processor) -> Replacement:
+    """A convolution has its channels last by now. The constant weights stay signed, and the input may change sign."""
+    if not node.has(Trait.CONTRACTION) or node.result.dtype is not DType.I32:
+        return None
+    x, weights = map(_as_bytes, operands)
+    if x.dtype not in BYTES or weights.dtype is not DType.I8 or (array := known(weights)) is None:
+        return None
+    is_conv, changes = node.op == "conv", {}
+    if is_conv and node["groups"] > 1 == array.shape[-2] and math.prod(array.shape[:-2]) <= _EXACT_TAPS:
+        floats = ops.convert(x, DType.F32), ops.constant(array.astype(np.float32))
+        return ops.convert(copy_node(node, floats, dtype=DType.F32)[0], DType.I32)
+    if not is_conv and (node["batch"][0] or len(node["contract"][0]) != 1 or array.ndim != 2):
+        return None
+    depth, weights_depth = (-1, -2) if is_conv else (axes[0] for axes in node["contract"])
+    factor = processor.byte_factor or x.dtype
+    shift = int(x.dtype.lowest) * -1 + int(factor.lowest)
+    if is_conv:
+        x, changes = _padded_with(x, -shift, node)
+    if shift:
+        x = ops.convert(ops.convert(x, DType.I32) + shift, factor)
+    if (missing := -array.shape[weights_depth] % 4) and node.attrs.get("groups", 1) == 1:
+        x = ops.pad_axis(x, depth, 0, missing)
+        array = np.pad(array, ops.replaced([(0, 0)] * array.ndim, weights_depth, (0, missing)))
+    (total,) = copy_node(node, [ops.convert(each, DType.I16) for each in (x, ops.constant(array))], **changes)
+    total = ops.assume_shape(total, node.result.shape)
+    summed = tuple(range(array.ndim - 1)) if is_conv else weights_depth
+    return total - ops.constant(shift * array.sum(summed, np.int32), DType.I32) if shift else total
+
+
+def _padded_with(x: Value, fill: int, node: Node) -> tuple[Value, dict[str, Any]]:
+    """The input and the padding of an equal convolution that pads with `fill` and not with zeros."""
+    if any(map(any, node["padding"])):
+        none = ((0, 0),) * (x.rank - 2)
+        return (
+            (ops.pad_spatial(x, node["padding"], node["input_dilations"], True), {"padding": none}) if fill else (x, {})
+        )
+    turned = x.produced_by("transpose")
+    pad = (turned.operands[0] if turned else x).produced_by("pad")
+    if not pad or ops.splat_of(pad.operands[1]) != fill or any(pad["interior"]) or x.shape[-1] < _THIN:
+        return x, {}
+    order = turned["permutation"] if turned else range(x.rank)
+    batch, *padding, channels = ((pad["low"][axis], pad["high"][axis]) for axis in order)
+    if not (batch == channels == (0, 0) and ops.is_plain_padding(padding)):
+        return x, {}
+    return ops.transpose(pad.operands[0], order), {"padding": tuple(padding)}

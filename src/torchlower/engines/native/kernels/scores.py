@@ -1,0 +1,122 @@
+"""What the kernels of attention share: where its operands lie, which keys a query sees, and how a score is made."""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+
+from torchlower.engines.native.algebra.expressions import Expr
+from torchlower.engines.native.algebra.formulas import sizes_of
+from torchlower.engines.native.algebra.index import ZERO, Index, Var
+from torchlower.engines.native.codegen.kernel import Kernel, Point
+from torchlower.engines.native.codegen.language import (
+    Val,
+    Variable,
+    any_lane,
+    first_lanes,
+    fma,
+    forever,
+    larger,
+    literal,
+    select,
+    smaller,
+)
+from torchlower.engines.native.codegen.operations import convert
+from torchlower.engines.native.kernels.template import Operands
+from torchlower.ir import Node, Trait, Value
+
+_KEYS_PER_LOOK = 16
+
+
+def _is_cached(x: Value) -> bool:
+    while x.node and (x.node.has(Trait.VIEW) or x.node.op == "convert"):
+        x = x.node.operands[0]
+    return bool(x.produced_by("dynamic_update", "scatter"))
+
+
+class AttentionOperands:
+    def __init__(self, node: Node, operands: Operands) -> None:
+        q, k, v, *mask = self._operands = node.operands
+        self.dtype, self.causal, scale = q.dtype, node["attributes"]["causal"], node["attributes"]["scale"]
+        self.scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
+        self.queries = operands.contiguous(q, [q.rank - 1], self.dtype)
+        self._elements = [operands.elements(x) for x in (k, v, *mask)]
+        *self.heads, self.query, self.feature = map(Var, sizes_of(q))
+        self.key, self.output = map(Var, sizes_of(v)[-2:])
+        # What a mask hides in a KV cache has mostly never been written, and is not read.
+        has_heads = bool(mask) and mask[0].rank > 2 and mask[0].shape[-3] != 1
+        self.skips_hidden = bool(mask) and mask[0].dtype.is_bool and not has_heads and _is_cached(k) and _is_cached(v)
+
+    @property
+    def sharing(self) -> int:
+        """How many heads in a row have the same keys and values."""
+        counts = [x.shape[-3] if x.rank > 2 else 1 for x in self._operands[:3]]
+        return counts[0] // counts[1] if all(type(n) is int and n for n in counts) and counts[1] == counts[2] else 1
+
+    def _element(self, number: int, *last: Var) -> Expr:
+        """Of an operand that broadcasts, or whose heads each serve a group of the query's."""
+        x, position = self._operands[number], list[Index]()
+        for var, size in zip([*self.heads, *last][-x.rank :], sizes_of(x), strict=bool(x.rank)):
+            is_grouped = var in self.heads[-1:] and size != var.extent and number < 3
+            position.append(ZERO if size == 1 else var.index // (var.extent // size) if is_grouped else var.index)
+        return self._elements[number - 1](position)
+
+    @functools.cached_property
+    def key_element(self) -> Expr:
+        return self._element(1, self.key, self.feature)
+
+    @functools.cached_property
+    def value_element(self) -> Expr:
+        return self._element(2, self.key, self.output)
+
+    @functools.cached_property
+    def mask_element(self) -> Expr | None:
+        return self._element(3, self.query, self.key) if len(self._operands) > 3 else None
+
+    def score(self, kernel: Kernel, product: Val, point: Point, mask: Expr | None, query: Var) -> Val:
+        visible = point.values[query] + 1 - point.values[self.key] if self.causal else None
+        return masked_score(kernel, product, point, self.scale, mask, visible)
+
+    def _sees(self, kernel: Kernel, mask: Expr, rows: Sequence[Point], start: Val, stop: Val) -> Val:
+        inside = first_lanes(stop - start, _KEYS_PER_LOOK)
+        seen = (kernel.evaluate(mask, row.vector(self.key, start, _KEYS_PER_LOOK, inside)) for row in rows)
+        return any_lane(functools.reduce(operator.or_, seen) & inside)
+
+    def end_of_visible(
+        self, kernel: Kernel, mask: Expr | None, rows: Sequence[Point], query: Var, first: Val, end: Val
+    ) -> Val:
+        """In a range of keys, one from which on the rows see none. The last row is the latest query."""
+        result = Variable(larger(smaller(end, rows[-1].values[query] + 1), first) if self.causal else end)
+        if mask and self.skips_hidden:
+            with forever() as stop_if:
+                stop_if((stop := result.get()) <= first)
+                stop_if(self._sees(kernel, mask, rows, start := larger((stop - 1) & -_KEYS_PER_LOOK, first), stop))
+                result.set(start)
+        return result.get()
+
+    def start_of_visible(self, kernel: Kernel, mask: Expr | None, row: Point, end: Val) -> Val:
+        result = Variable(0)
+        if mask and self.skips_hidden:
+            with forever() as stop_if:
+                stop_if((start := result.get()) >= end)
+                stop_if(self._sees(kernel, mask, [row], start, end))
+                result.set(start + _KEYS_PER_LOOK)
+        return smaller(result.get(), end)
+
+
+def masked_score(
+    kernel: Kernel, product: Val, point: Point, scale: float, mask: Expr | None, visible: Val | None
+) -> Val:
+    """Scales and masks a vector of products of a query and keys, of which a causal query sees the first `visible`."""
+    score, dtype = product * scale, product.dtype
+    if mask is not None:
+        bias = kernel.evaluate(mask, point)
+        bias = select(bias, literal(0, dtype), -math.inf) if bias.dtype.is_bool else convert(bias, dtype)
+        score = fma(product, scale, bias)
+    if visible is not None:
+        score = select(first_lanes(visible, point.lanes), score, -math.inf)
+    return score if point.mask is None else select(point.mask, score, -math.inf)
+
+
+def shift_of(largest: Val) -> Val:
+    return select(largest.eq(-math.inf), 0, largest)

@@ -1,0 +1,89 @@
+"""The KV cache as compiled code wants it: buffers with room to spare, which it writes in place."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
+
+from torchlower.errors import ArgumentError
+from torchlower.ir import TensorType
+from torchlower.tensors import CPU, TORCH_DTYPES
+
+_SMALLEST_CAPACITY = 256
+
+
+class BufferedLayer(DynamicLayer):
+    """To Transformers it is a plain layer. Asking for its keys or values moves them out of the buffers for that.
+
+    It keeps what has left a sliding window too, since the mask hides that.
+    """
+
+    buffers: Sequence[torch.Tensor] = ()  # the keys and the values, of which the first `length` positions count
+    length = 0
+    dtype = torch.float32  # the model's
+
+    def __init__(self) -> None:
+        self._tensors: list[Any] = [None, None]
+        super().__init__()
+
+    def _unbuffered(self) -> list[Any]:
+        if self.buffers:
+            self._tensors = [x[:, :, : self.length].to(self.dtype, copy=True) for x in self.buffers]
+            self.buffers = ()
+        return self._tensors
+
+    keys = property(lambda self: self._unbuffered()[0], lambda self, x: self._unbuffered().__setitem__(0, x))
+    values = property(lambda self: self._unbuffered()[1], lambda self, x: self._unbuffered().__setitem__(1, x))
+
+    def get_seq_length(self) -> int:
+        return self.length if self.buffers else super().get_seq_length()
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if self.buffers and tokens_to_remove <= 0:
+            self.length = max(self.length + int(tokens_to_remove), 0)
+        else:
+            super().crop(tokens_to_remove)
+
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        if not self.buffers or len(beam_idx) != len(self.buffers[0]):
+            super().reorder_cache(beam_idx)
+        elif moved := [beam for beam, source in enumerate(beam_idx.tolist()) if source != beam]:
+            for filled in (x[:, :, : self.length] for x in self.buffers):
+                filled[moved] = filled[beam_idx[moved]]
+
+    def take(self, buffers: Sequence[torch.Tensor], length: int, dtype: torch.dtype) -> None:
+        self.buffers, self.length, self.dtype, self._tensors = buffers, length, dtype, [None, None]
+        self.is_initialized, self.device = True, CPU
+
+    def reserve(self, types: Sequence[TensorType], batch: int, length: int, limit: int, dtype: torch.dtype) -> None:
+        """Makes room for `length` positions, and keeps those that it has."""
+        if self.buffers and self.buffers[0].shape[2] >= length and len(self.buffers[0]) == batch:
+            return
+        filled, capacity = self.get_seq_length(), min(max(2 * length, _SMALLEST_CAPACITY), limit)
+        shapes = [(batch, type.shape[1], capacity, type.shape[3]) for type in types]
+        with torch.inference_mode(False):
+            new = [
+                torch.empty(shape, dtype=TORCH_DTYPES[x.dtype], device=CPU)
+                for shape, x in zip(shapes, types, strict=True)
+            ]
+        for buffer, old in zip(new, self.buffers or self._tensors, strict=True) if filled else ():
+            source, target = old[:, :, :filled].detach(), buffer[:, :, :filled]
+            if source.shape != target.shape:
+                raise ArgumentError(f"the cache holds {list(source.shape)}, but this call needs {list(target.shape)}")
+            target.copy_(source)
+        self.take(new, filled, dtype)
+
+
+def with_buffered_layers(cache: Cache) -> list[Any]:
+    """Puts ours in place of the cache's own, with what they hold."""
+    for at, layer in enumerate(cache.layers):
+        if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer):
+            cache.layers[at] = own = BufferedLayer()
+            if length := layer.get_seq_length():
+                whole = (torch.nn.functional.pad(x, (0, 0, length - x.shape[2], 0)) for x in (layer.keys, layer.values))
+                own.update(*whole)
+        elif type(layer) is not BufferedLayer and type(layer).__name__ != "DummyLayer":
+            kind = type(layer).__name__
+            raise ArgumentError(f"a generator keeps a growing cache of keys and values, and cannot keep a {kind}")
+    return cache.layers

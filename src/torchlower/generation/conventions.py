@@ -1,0 +1,75 @@
+"""What Transformers calls the inputs of a step, and what their axes mean."""
+
+import inspect
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+ENCODED = "encoder_outputs"
+KEPT = "logits_to_keep"
+# The fields of a step's output that only repeat these of the encoder's.
+FROM_ENCODER = {
+    "encoder_last_hidden_state": "last_hidden_state",
+    "encoder_hidden_states": "hidden_states",
+    "encoder_attentions": "attentions",
+}
+_LIMITS = ("max_target_positions", "max_position_embeddings", "max_seq_len")
+
+
+@dataclass(frozen=True)
+class Conventions:
+    parameters: Mapping[str, inspect.Parameter]  # of the model's `forward`
+    prefix: str  # of the decoder's inputs
+    limit: int  # the most positions that the model takes
+
+    @staticmethod
+    def of(model: Any) -> "Conventions":
+        config = model.config.get_text_config(decoder=True)
+        limit = next((limit for name in _LIMITS if (limit := getattr(config, name, None)) and limit > 0), sys.maxsize)
+        return Conventions(
+            inspect.signature(model.forward).parameters, "decoder_" * model.config.is_encoder_decoder, limit
+        )
+
+    @property
+    def cache(self) -> str:
+        return "cache" if "cache" in self.parameters else "past_key_values"
+
+    @property
+    def tokens(self) -> str:
+        return f"{self.prefix}input_ids"
+
+    @property
+    def mask(self) -> str:
+        return f"{self.prefix}attention_mask"
+
+    @property
+    def positions(self) -> str:
+        return f"{self.prefix}position_ids"
+
+    @property
+    def per_token(self) -> tuple[str, ...]:
+        """The inputs whose first two axes are the batch and the new tokens."""
+        return self.tokens, f"{self.prefix}inputs_embeds", self.positions, "token_type_ids", "labels"
+
+    def new_tokens(self, inputs: Mapping[str, Any]) -> Any:
+        """Their ids or their embeddings."""
+        return inputs.get(self.tokens, inputs.get(f"{self.prefix}inputs_embeds"))
+
+    def general_example(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor] | None:
+        """A like call in which no size is 0 or 1, since a trace would fix those. Unknown inputs have no such call."""
+        if not tensors.keys() <= {*self.per_token, self.mask, KEPT, ENCODED, "attention_mask"}:
+            return None
+        count = self.new_tokens(tensors).shape[1]
+        length = max(count, 2) + max(tensors[self.mask].shape[1] - count, 2)
+        example = {name: at_least(x, 2, 2) for name, x in tensors.items()}
+        return example | {self.mask: at_least(tensors[self.mask], 2, length)}
+
+
+def at_least(x: torch.Tensor, *sizes: int) -> torch.Tensor:
+    """The tensor, repeated along its first axes until they have those sizes."""
+    for axis, size in enumerate(sizes[: x.ndim]):
+        x = x.index_select(axis, torch.arange(size, device=x.device) % x.shape[axis]) if x.shape[axis] < size else x
+    return x
