@@ -7,7 +7,18 @@ import click
 
 from benchmarks import plot, workloads
 
-SECTIONS = ("inference", "engine", "training", "trainer", "decoding", "start", "overhead", "lowering", "linalg")
+SECTIONS = (
+    "inference",
+    "engine",
+    "training",
+    "trainer",
+    "llama_cpp",
+    "generation",
+    "start",
+    "overhead",
+    "lowering",
+    "linalg",
+)
 
 
 @click.command(help=__doc__)

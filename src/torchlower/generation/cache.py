@@ -10,8 +10,6 @@ from torchlower.errors import ArgumentError
 from torchlower.ir import TensorType
 from torchlower.tensors import CPU, TORCH_DTYPES
 
-_SMALLEST_CAPACITY = 256
-
 
 class BufferedLayer(DynamicLayer):
     """To Transformers it is a plain layer. Asking for its keys or values moves them out of the buffers for that.
@@ -21,6 +19,7 @@ class BufferedLayer(DynamicLayer):
 
     buffers: Sequence[torch.Tensor] = ()  # the keys and the values, of which the first `length` positions count
     length = 0
+    text: list[int] | None = None  # one list for all layers, which starts with their tokens
     dtype = torch.float32  # the model's
 
     def __init__(self) -> None:
@@ -30,7 +29,7 @@ class BufferedLayer(DynamicLayer):
     def _unbuffered(self) -> list[Any]:
         if self.buffers:
             self._tensors = [x[:, :, : self.length].to(self.dtype, copy=True) for x in self.buffers]
-            self.buffers = ()
+            self.buffers, self.text = (), None
         return self._tensors
 
     keys = property(lambda self: self._unbuffered()[0], lambda self, x: self._unbuffered().__setitem__(0, x))
@@ -56,11 +55,15 @@ class BufferedLayer(DynamicLayer):
         self.buffers, self.length, self.dtype, self._tensors = buffers, length, dtype, [None, None]
         self.is_initialized, self.device = True, CPU
 
-    def reserve(self, types: Sequence[TensorType], batch: int, length: int, limit: int, dtype: torch.dtype) -> None:
-        """Makes room for `length` positions, and keeps those that it has."""
-        if self.buffers and self.buffers[0].shape[2] >= length and len(self.buffers[0]) == batch:
+    @property
+    def capacity(self) -> int:
+        return self.buffers[0].shape[2] if self.buffers else 0
+
+    def reserve(self, types: Sequence[TensorType], batch: int, capacity: int, dtype: torch.dtype) -> None:
+        """Moves what it has to buffers of that size, unless it is in such."""
+        if self.capacity == capacity and self.buffers[0].shape[0] == batch:
             return
-        filled, capacity = self.get_seq_length(), min(max(2 * length, _SMALLEST_CAPACITY), limit)
+        filled = self.get_seq_length()
         shapes = [(batch, type.shape[1], capacity, type.shape[3]) for type in types]
         with torch.inference_mode(False):
             new = [

@@ -1,5 +1,6 @@
 """What Transformers calls the inputs of a step, and what their axes mean."""
 
+import functools
 import inspect
 import sys
 from collections.abc import Mapping
@@ -8,6 +9,9 @@ from typing import Any
 
 import torch
 
+from torchlower.errors import ArgumentError
+
+CACHE_NAMES = ("cache", "past_key_values")  # the present one, and that of earlier versions
 ENCODED = "encoder_outputs"
 KEPT = "logits_to_keep"
 # The fields of a step's output that only repeat these of the encoder's.
@@ -16,6 +20,7 @@ FROM_ENCODER = {
     "encoder_hidden_states": "hidden_states",
     "encoder_attentions": "attentions",
 }
+_SMALLEST_CAPACITY = 256
 _LIMITS = ("max_target_positions", "max_position_embeddings", "max_seq_len")
 
 
@@ -24,32 +29,32 @@ class Conventions:
     parameters: Mapping[str, inspect.Parameter]  # of the model's `forward`
     prefix: str  # of the decoder's inputs
     limit: int  # the most positions that the model takes
+    dtype: torch.dtype
 
     @staticmethod
     def of(model: Any) -> "Conventions":
         config = model.config.get_text_config(decoder=True)
         limit = next((limit for name in _LIMITS if (limit := getattr(config, name, None)) and limit > 0), sys.maxsize)
-        return Conventions(
-            inspect.signature(model.forward).parameters, "decoder_" * model.config.is_encoder_decoder, limit
-        )
+        prefix = "decoder_" * model.config.is_encoder_decoder
+        return Conventions(inspect.signature(model.forward).parameters, prefix, limit, model.dtype)
 
-    @property
+    @functools.cached_property
     def cache(self) -> str:
-        return "cache" if "cache" in self.parameters else "past_key_values"
+        return CACHE_NAMES[CACHE_NAMES[0] not in self.parameters]
 
-    @property
+    @functools.cached_property
     def tokens(self) -> str:
         return f"{self.prefix}input_ids"
 
-    @property
+    @functools.cached_property
     def mask(self) -> str:
         return f"{self.prefix}attention_mask"
 
-    @property
+    @functools.cached_property
     def positions(self) -> str:
         return f"{self.prefix}position_ids"
 
-    @property
+    @functools.cached_property
     def per_token(self) -> tuple[str, ...]:
         """The inputs whose first two axes are the batch and the new tokens."""
         return self.tokens, f"{self.prefix}inputs_embeds", self.positions, "token_type_ids", "labels"
@@ -57,6 +62,14 @@ class Conventions:
     def new_tokens(self, inputs: Mapping[str, Any]) -> Any:
         """Their ids or their embeddings."""
         return inputs.get(self.tokens, inputs.get(f"{self.prefix}inputs_embeds"))
+
+    def check_length(self, length: int) -> None:
+        if length > self.limit:
+            raise ArgumentError(f"the text has reached {length} tokens, but the model takes at most {self.limit}")
+
+    def capacity(self, present: int, length: int) -> int:
+        """For a cache that must hold `length` positions."""
+        return present if length <= present else min(max(2 * length, _SMALLEST_CAPACITY), self.limit)
 
     def general_example(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor] | None:
         """A like call in which no size is 0 or 1, since a trace would fix those. Unknown inputs have no such call."""

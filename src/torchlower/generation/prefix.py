@@ -3,50 +3,42 @@
 import itertools
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from torchlower.generation.cache import BufferedLayer
 
 
-class LastText:
-    """It follows single texts without padding, whose positions count from 0."""
+def text_of(layers: Sequence[BufferedLayer]) -> list[int] | None:
+    """The tokens of which the layers hold the keys and values, if that is known."""
+    text = layers[0].text
+    if text is None or any(layer.text is not text or layer.length != layers[0].length for layer in layers):
+        return None
+    del text[layers[0].length :]
+    return text
 
+
+class LastText:
     def __init__(self) -> None:
-        self._tokens: list[int] = []
-        self._buffers: list[Sequence[torch.Tensor]] = []
-        self._owner: weakref.ref[BufferedLayer] | None = None
+        self._layers: Sequence[BufferedLayer] = ()
+        self._cache: Any = None
+
+    def remember(self, cache: Any, layers: Sequence[BufferedLayer]) -> None:
+        self._cache, self._layers = weakref.ref(cache), layers
 
     def common_length(self, tokens: list[int]) -> int:
-        pairs = zip(self._tokens, tokens, strict=False)
+        pairs = zip(text_of(self._layers) or () if self._layers else (), tokens, strict=False)
         return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
-    def lend(self, layers: Sequence[BufferedLayer], length: int, dtype: torch.dtype) -> None:
+    def lend(self, layers: Sequence[BufferedLayer], length: int) -> None:
         """Gives empty layers the first tokens. They get the very buffers if the cache that had those is gone."""
-        is_in_use = self._owner is not None and self._owner() is not None
-        if not self._buffers or (is_in_use and not length):
-            return
-        for layer, buffers in zip(layers, self._buffers, strict=True):
-            layer.take([_copy_of_start(x, length) for x in buffers] if is_in_use else buffers, length, dtype)
-        self._buffers, self._owner = [layer.buffers for layer in layers], weakref.ref(layers[0])
-        del self._tokens[length:]
-
-    def follows(self, layers: Sequence[BufferedLayer]) -> bool:
-        """Whether the layers hold the start of this text, and nothing else has written them."""
-        past = layers[0].get_seq_length()
-        return not past or (
-            past <= len(self._tokens) and all(x.buffers is y for x, y in zip(layers, self._buffers, strict=True))
-        )
-
-    def leave(self, layers: Sequence[BufferedLayer]) -> None:
-        """Before the layers are written."""
-        if self._buffers and any(x.buffers is y for x, y in zip(layers, self._buffers, strict=False)):
-            del self._tokens[layers[0].get_seq_length() :]
-
-    def record(self, layers: Sequence[BufferedLayer], tokens: Sequence[int]) -> None:
-        """After the layers, which it follows, have taken these tokens."""
-        self._tokens[layers[0].length - len(tokens) :] = tokens
-        self._buffers, self._owner = [layer.buffers for layer in layers], weakref.ref(layers[0])
+        is_in_use = bool(self._layers) and self._cache() is not None
+        for layer, source in zip(layers, self._layers, strict=False) if length or not is_in_use else ():
+            if source.buffers:
+                buffers = [_copy_of_start(x, length) for x in source.buffers] if is_in_use else source.buffers
+                layer.take(buffers, length, source.dtype)
+        self._layers = self._layers if is_in_use else ()
 
 
 def _copy_of_start(buffer: torch.Tensor, length: int) -> torch.Tensor:

@@ -1,7 +1,6 @@
 """A model of the same class whose `forward` is compiled, so that all of Transformers' own generation runs on it."""
 
 import copy
-import functools
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from transformers import GenerationMixin
 from torchlower.errors import ArgumentError, LoweringError
 from torchlower.frontends.pytorch.capture.recorder import TRACING_LOCK
 from torchlower.generation.runner import Runner
+from torchlower.generation.sampling import sample, takes_short_way
 from torchlower.generation.threads import on_one_thread
 from torchlower.options import CompileOptions
 from torchlower.tensors import CPU
@@ -25,11 +25,26 @@ class Generator:
 
     torchlower_runner: Runner
     device = property(lambda self: CPU)
-    dtype = property(lambda self: self.torchlower_runner.dtype)
+    dtype = property(lambda self: self.torchlower_runner.conventions.dtype)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         with on_one_thread():
             return super().generate(*args, **kwargs)  # type: ignore[misc]
+
+    def _sample(
+        self,
+        input_ids: torch.Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        **inputs: Any,
+    ) -> Any:
+        arguments = input_ids, logits_processor, stopping_criteria, generation_config
+        if synced_gpus or not takes_short_way(self, type(self).__bases__[1], generation_config, inputs):
+            return super()._sample(*arguments, synced_gpus=synced_gpus, streamer=streamer, **inputs)  # type: ignore[misc]
+        return sample(self, *arguments, streamer, inputs)
 
     def explain(self) -> str:
         """The kernels of all that it has compiled so far."""
@@ -69,9 +84,7 @@ def stand_in_for(model: Any, options: CompileOptions) -> Generator:
     stand_in.torchlower_runner, stand_in.generation_config = runner, copy.deepcopy(model.generation_config)
     if runner.conventions.prefix:
         stand_in.get_encoder().forward = _by_keywords(model.get_encoder().forward, runner.encode)
-    stand_in.forward = _by_keywords(
-        model.forward, functools.partial(runner.forward, first_position=_first_position(stand_in))
-    )
+    stand_in.forward, runner.first_position = _by_keywords(model.forward, runner.forward), _first_position(stand_in)
     return stand_in
 
 

@@ -97,7 +97,8 @@ class EntryWriter:
         self._module, self._graph, self._program, self._isolated = module, graph, program, isolated
         steps = list(walk(program.steps))
         self._bound = {step.symbol for step in steps if isinstance(step, Bind)}
-        self._observed = [entry for entry in observed_sizes(graph) if not isinstance(entry[2], int)]
+        firsts = {entry[2]: entry for entry in reversed(observed_sizes(graph))}
+        self._observed = [entry for size, entry in firsts.items() if not isinstance(size, int)][::-1]
         self._slots: dict[Hashable, int] = {next(THREADS.atoms()): THREAD_COUNT}
         self._count = FIRST_INPUT + len(self._observed)
         self._where: dict[Buffer, tuple[int, int]] = {x: (self._take(1), 0) for x in program.arguments}

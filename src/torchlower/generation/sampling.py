@@ -1,0 +1,104 @@
+"""A short way round the loop of greedy and sampled decoding.
+
+Each step sweeps the weights through the processor's caches, so the Python between two steps runs from main memory, and
+Transformers' own loop would take a third of a small model's time. This one uses the same processors and criteria.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from transformers import EosTokenCriteria, GenerationMixin, MaxLengthCriteria
+
+from torchlower.generation.conventions import ENCODED, KEPT
+
+_HOOKS = ("_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+
+# Processors that only ban a few tokens, but would search the whole vocabulary for them. From a text's length to those.
+_BANS: dict[type, Callable[[Any, int], Any]] = {
+    transformers.MinLengthLogitsProcessor: lambda x, length: x.eos_token_id if length < x.min_length else None,
+    transformers.MinNewTokensLengthLogitsProcessor: lambda x, length: (
+        x.eos_token_id if length - x.prompt_length_to_skip < x.min_new_tokens else None
+    ),
+    transformers.SuppressTokensLogitsProcessor: lambda x, _: x.suppress_tokens,
+}
+
+
+def takes_short_way(model: Any, original: type, config: Any, inputs: dict[str, Any]) -> bool:
+    """Whether only tokens are asked for, from a model that prepares its steps in the usual way."""
+    names = model.torchlower_runner.conventions
+    usual = {names.cache, names.mask, names.positions, "attention_mask", "use_cache", KEPT, ENCODED}
+    return (
+        all(getattr(original, name) is getattr(GenerationMixin, name) for name in _HOOKS)
+        and all(name in usual or x is None or x is False for name, x in inputs.items())
+        and bool(inputs.get("use_cache"))
+        and not model._forward_hooks
+        and not model._forward_pre_hooks
+        and not (config.return_dict_in_generate or config.is_assistant)
+    )
+
+
+class _Stopping:
+    """Tests the two usual criteria on plain numbers."""
+
+    def __init__(self, criteria: Any) -> None:
+        self.pads = any(hasattr(each, "eos_token_id") for each in criteria)
+        self._longest = min((x.max_length for x in criteria if type(x) is MaxLengthCriteria), default=np.inf)
+        self._ends = {end for x in criteria if type(x) is EosTokenCriteria for end in x.eos_token_id.view(-1).tolist()}
+        self._others = [x for x in criteria if type(x) not in (MaxLengthCriteria, EosTokenCriteria)]
+
+    def __call__(self, texts: np.ndarray) -> list[bool]:
+        stops = [token in self._ends or texts.shape[1] >= self._longest for token in texts[:, -1].tolist()]
+        for criterion in self._others:
+            stops = (torch.tensor(stops) | criterion(torch.from_numpy(texts), None)).tolist()
+        return stops
+
+
+def _processed(scores: torch.Tensor, processors: Any, texts: np.ndarray) -> torch.Tensor:
+    for each in processors:
+        if type(each) not in _BANS:
+            scores = each(torch.from_numpy(texts), scores).clone()  # it may keep what it gave
+        elif (banned := _BANS[type(each)](each, texts.shape[1])) is not None:
+            array, places = scores.numpy(), banned.numpy().ravel().astype(np.int64)
+            array[:, places[(places >= 0) & (places < array.shape[1])]] = -np.inf
+    return scores
+
+
+def sample(
+    model: Any,
+    input_ids: torch.Tensor,
+    processors: Any,
+    criteria: Any,
+    config: Any,
+    streamer: Any,
+    inputs: dict[str, Any],
+) -> torch.Tensor:
+    outputs = model._prefill(input_ids, config, inputs)
+    inputs = model._update_model_kwargs_for_generation(outputs, inputs, model.config.is_encoder_decoder)
+    texts, logits, stopping, step = input_ids.numpy(), outputs.logits, _Stopping(criteria), None
+    are_finished = [False] * len(texts)
+    while True:
+        scores = _processed(logits[:, -1].float(), processors, texts)
+        if config.do_sample:
+            tokens = torch.multinomial(scores.softmax(-1), 1).numpy()[:, 0]
+        else:
+            tokens = scores.float().numpy().argmax(-1)
+        if stopping.pads and any(are_finished):
+            tokens[are_finished] = int(config._pad_token_tensor)
+        texts = np.concatenate([texts, tokens[:, None]], 1)
+        are_finished = [before or now for before, now in zip(are_finished, stopping(texts), strict=True)]
+        if streamer is not None:
+            streamer.put(torch.from_numpy(tokens.copy()))
+        if all(are_finished):
+            break
+        if step is None:
+            first = model.prepare_inputs_for_generation(torch.from_numpy(texts), next_sequence_length=1, **inputs)
+            step = model.torchlower_runner.step(first)
+        else:
+            step.advance(tokens)
+        logits = step.run()["logits"]
+    if streamer is not None:
+        streamer.end()
+    return torch.from_numpy(texts)
