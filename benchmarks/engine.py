@@ -1,11 +1,8 @@
 """The native engine alone: a large product, dynamic sizes, index checks, bf16, memory, and compile time by depth."""
 
-import ctypes
 import functools
-import gc
 import os
 import time
-from pathlib import Path
 
 import torch
 from torch import nn
@@ -13,7 +10,7 @@ from torch.export import Dim
 
 import torchlower
 from benchmarks import peers, workloads
-from benchmarks.timing import in_fresh_process, peak, print_heading, print_means, print_row, race
+from benchmarks.timing import in_fresh_process, peak, print_heading, print_means, print_row, race, resident_bytes
 
 _SIDE = 2048
 _DYNAMIC = {"resnet50": (4,), "mobilenet": (8,), "minilm": (8, 64), "llama": (8, 64)}
@@ -68,22 +65,16 @@ def _bf16():
     print_means("Geometric mean", 3, ratios)
 
 
-def _resident_bytes():
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
-
 @torch.no_grad()
 def _memory(name):
     """A first compile loads the code and the caches that any model needs, so that they do not count."""
     args = workloads.inputs(name, workloads.SIZES[name][0])
     torchlower.compile(workloads.load(name), args)(*args)
-    before, model = _resident_bytes(), workloads.load(name)
+    before, model = resident_bytes(), workloads.load(name)
     weights, fast = sum(x.nbytes for x in model.state_dict().values()), torchlower.compile(model, args, winograd=False)
     fast(*args)
     del model
-    return weights, _resident_bytes() - before
+    return weights, resident_bytes() - before
 
 
 def _compile_seconds(layers):

@@ -4,6 +4,7 @@ A compilation makes millions of objects that live to its end, which is what sets
 objects are collected, and the old ones when memory has grown, since a dead graph may hold copies of weights.
 """
 
+import ctypes
 import gc
 import sys
 import threading
@@ -12,6 +13,7 @@ from contextlib import contextmanager
 
 _NEVER = 2**30
 _TOLERATED_GROWTH = 256 << 20  # bytes
+_WORTH_RETURNING = 32 << 20
 
 
 class _Restraint:
@@ -21,7 +23,7 @@ class _Restraint:
         self._lock = threading.RLock()  # a finalizer may compile
         self._holders = 0
         self._thresholds: tuple[tuple[int, ...], tuple[int, ...]] | None = None  # the user's and ours, while held
-        self._peak = 0
+        self._peak = self._first_peak = 0
         self._postponed_at = -1  # how many full collections there had been
 
     def hold(self) -> None:
@@ -31,6 +33,7 @@ class _Restraint:
             if self._holders == 1 and gc.isenabled() and users[0] and (peak := _peak_memory()):
                 gc.set_threshold(users[0], users[1], _NEVER)
                 self._thresholds, self._peak = (users, gc.get_threshold()), peak
+                self._first_peak = peak
 
     def release(self) -> None:
         with self._lock:
@@ -38,6 +41,8 @@ class _Restraint:
             if not self._holders and self._thresholds:
                 self.collect_if_grown()
                 self._postpone()
+                if _peak_memory() > self._first_peak + _WORTH_RETURNING:
+                    _return_free_memory()
                 (users, ours), self._thresholds = self._thresholds, None
                 if gc.get_threshold() == ours:  # or else the user has chosen others since
                     gc.set_threshold(*users)
@@ -54,6 +59,11 @@ class _Restraint:
         if self._thresholds and gc.isenabled() and (peak := _peak_memory()) > self._peak + _TOLERATED_GROWTH:
             self._peak = peak
             gc.collect()
+
+
+def _return_free_memory() -> None:
+    """glibc would keep the pages of the weights' intermediate forms."""
+    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
 
 
 def _peak_memory() -> int:

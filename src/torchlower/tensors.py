@@ -27,6 +27,12 @@ def to_array(tensor: torch.Tensor) -> np.ndarray:
     return tensor.numpy()
 
 
+def borrowed_array(tensor: torch.Tensor) -> np.ndarray:
+    """`Tensor.numpy` would forbid the owner ever to resize its memory."""
+    dtype = ir_dtype(tensor.dtype)
+    return np.from_dlpack(tensor.view(TORCH_DTYPES[integer_type(dtype.bits)])).view(dtype.numpy)
+
+
 def to_tensor(array: np.ndarray) -> torch.Tensor:
     """Copies only an array that is read-only or not contiguous."""
     array = np.require(array, requirements=["C", "W"])

@@ -11,6 +11,7 @@ from torchlower.collector import collecting_rarely
 from torchlower.driver.decomposition import for_rules
 from torchlower.driver.rounding import quantization_passes
 from torchlower.dump import dump
+from torchlower.engines.engine import engine_class
 from torchlower.errors import LoweringError, reported_as
 from torchlower.frontends.pytorch.capture.export import Export, export
 from torchlower.frontends.pytorch.capture.importers import import_export
@@ -65,7 +66,8 @@ def to_function(program: Program, options: CompileOptions | None = None) -> Func
     options = options or CompileOptions()
     program = for_rules(program, options)
     dump_aten(program)
-    graph, signature = lower_program(program, options.keep, check_indices=options.check_indices)
+    borrows = options.tuned and engine_class(str(options.engine)).copies_constants
+    graph, signature = lower_program(program, options.keep, check_indices=options.check_indices, borrows=borrows)
     dump("rules", "ir", graph.__str__)
     graph = run_pipeline([simplify, *quantization_passes(options.quantize)], graph)
     verify(graph)

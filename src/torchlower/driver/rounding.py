@@ -1,16 +1,19 @@
 """What `quantize=` does to weights: each group gets the scale whose steps come nearest to it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
 from torchlower.errors import LoweringError
-from torchlower.frontends.pytorch.capture.recorder import outside_tracing
+from torchlower.frontends.pytorch.capture.recorder import untraced
 from torchlower.passes.pipeline import Pass, Pipeline
-from torchlower.passes.quantized.weights import GROUP, quantize_weights
+from torchlower.passes.quantized.weights import GROUP, Rounded, quantize_weights
 from torchlower.tensors import to_array, to_tensor
 
 _BITS = {"int8": 8, "int4": 4}
-_GROUPS_AT_ONCE = 4096  # so that they stay in the cache from one operation to the next
+_SMALLEST_FACTOR = 1 / 16
+_WEIGHTS_AT_ONCE = 1 << 18  # so that they stay in the cache from one operation to the next
 _PEAK_STEPS = (-8.0, -7.4, -8.6)  # at which a group's largest weight is tried
 
 
@@ -23,20 +26,30 @@ def quantization_passes(quantize: str | None) -> Pipeline:
     return [Pass.of(quantize_weights, bits=_BITS[quantize], rounding=round_groups)] if quantize else []
 
 
-def round_groups(weights: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray] | None:
+def round_groups(weights: np.ndarray, bits: int) -> Rounded | None:
     """The scales are bf16, which has the range of f32. The steps are chosen after a scale has been rounded."""
-    with outside_tracing(), torch.device("cpu"):
-        groups = to_tensor(weights).reshape(-1, GROUP)
-        steps, scales = torch.empty(groups.shape, dtype=torch.int8), torch.empty(len(groups), 1, dtype=torch.bfloat16)
-        for part, its_steps, its_scales in zip(
-            *(x.split(_GROUPS_AT_ONCE) for x in (groups, steps, scales)), strict=True
-        ):
-            part = part.float()
-            its_scales.copy_(part.abs().amax(1, keepdim=True) / 126.7 if bits == 8 else _best_scales(part))
-            its_steps.copy_(_steps(part, its_scales.float(), *((-127, 127) if bits == 8 else (-8, 7))))
+    with untraced():
+        rows = to_tensor(weights).flatten(0, -2)
+        count = max(_WEIGHTS_AT_ONCE // rows.shape[1], 1)
+        factors = _typical_sizes(rows.split(count)) if bits == 4 else None
+        steps = rows.new_empty(rows.shape, dtype=torch.int8)
+        scales = rows.new_empty((len(rows), rows.shape[1] // GROUP), dtype=torch.bfloat16)
+        for part, its_steps, its_scales in zip(*(x.split(count) for x in (rows, steps, scales)), strict=True):
+            groups = (part.float() if factors is None else part * factors.reciprocal()).view(-1, GROUP)
+            its_scales = its_scales.view(-1, 1)
+            its_scales.copy_(groups.abs().amax(1, keepdim=True) / 126.7 if bits == 8 else _best_scales(groups))
+            limits = (-127, 127) if bits == 8 else (-8, 7)
+            its_steps.view(-1, GROUP).copy_(_steps(groups, its_scales.float(), *limits))
         if not scales.isfinite().all():
             return None
-        return to_array(steps).reshape(weights.shape), to_array(scales).reshape(*weights.shape[:-1], -1)
+        parts = to_array(steps).reshape(weights.shape), to_array(scales).reshape(*weights.shape[:-1], -1)
+        return Rounded(*parts, None if factors is None else to_array(factors))
+
+
+def _typical_sizes(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+    """For each input, relative to the others. One with large weights would take the precision of its whole group."""
+    sizes = torch.stack([part.float().square().sum(0) for part in parts]).sum(0).sqrt()
+    return (sizes / sizes.mean()).nan_to_num_(1, 1, 1).clamp_(min=_SMALLEST_FACTOR)
 
 
 def _steps(groups: torch.Tensor, scales: torch.Tensor, low: int, high: int) -> torch.Tensor:

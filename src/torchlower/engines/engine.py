@@ -92,6 +92,7 @@ class Engine:
     writes_atomically: ClassVar[bool] = (
         False  # whether it updates all donated arguments in one call that Ctrl-C cannot split
     )
+    copies_constants: ClassVar[bool] = False  # whether it keeps none of a graph's arrays, which may then be the user's
     preference: ClassVar[int] = 0  # of the engines that suit a call which names none, the highest is taken; 0 never is
     second_opinion: ClassVar[tuple[str, Any, str] | None] = None  # for `check`: an engine, its options, and its title
 

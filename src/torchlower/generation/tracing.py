@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
 from torchlower.driver.failures import reporting
 from torchlower.driver.frontend import Function, capture, to_function
 from torchlower.errors import LoweringError
-from torchlower.frontends.pytorch.capture.repeated_calls import shorten_repeated_calls
+from torchlower.frontends.pytorch.capture.export import without_generated_code
+from torchlower.frontends.pytorch.capture.repeated_calls import shorten_this_export
 from torchlower.frontends.pytorch.rules.registry import result_shape, rule
 from torchlower.generation.conventions import ENCODED, FROM_ENCODER, Conventions
 from torchlower.ir import DType, Graph, Node, Size, TensorType, Value, ops
@@ -63,7 +63,7 @@ class _Call(torch.nn.Module):
         self.model, self._constants, self._note_kind = model, constants, kinds.append
 
     def forward(self, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
-        shorten_repeated_calls(get_proxy_mode())
+        shorten_this_export()
         output = self.model(**self._constants, **self.arguments(tensors), return_dict=True)
         self._note_kind(type(output))
         return {name: x for name, x in output.items() if self.gives(name)}
@@ -106,7 +106,7 @@ class Traced:
 
 def _traced(call: _Call, kinds: list[type], tensors: Mapping[str, torch.Tensor], options: CompileOptions) -> Traced:
     free = {name: dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO) for name, x in tensors.items()}
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad(), without_generated_code():
         program = capture(call, ({name: x.clone() for name, x in tensors.items()},), None, (free,))
     if written := [slot.name for slot in program.signature.results if slot.kind == "state"]:
         raise LoweringError(f"a generator keeps no state but the cache, and the model writes {written[0]}", "capture")

@@ -16,6 +16,7 @@ class Native(Engine):
     dynamic_shapes = True
     raises_assertions = True
     writes_atomically = True
+    copies_constants = True
     preference = 30
 
     def __init__(self, cpu: str | None = None) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-from torchlower.engines.native.algebra.buffers import Buffer
+from torchlower.engines.native.algebra.buffers import Buffer, Role
 from torchlower.engines.native.algebra.index import ZERO, Atom, Index
 from torchlower.errors import Location
 
@@ -49,7 +49,9 @@ class Launch:
     def on(self, buffers: Mapping[Buffer, Buffer]) -> Launch:
         """The same kernel on other buffers."""
         sets = {name: {buffers[x] for x in getattr(self, name)} for name in ("reads", "writes", "overwritable")}
-        parameters = [buffers[x] if isinstance(x, Buffer) else x for x in self.parameters]
+        strides = {ScratchStride(old): ScratchStride(new) for old, new in buffers.items() if old.role is Role.SCRATCH}
+        renamed: dict[Parameter, Parameter] = {**buffers, **strides}  # type: ignore[dict-item]
+        parameters = [renamed.get(x, x) for x in self.parameters]
         return replace(self, parameters=parameters, description=replace(self.description), **sets)  # type: ignore[arg-type]
 
 

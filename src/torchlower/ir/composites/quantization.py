@@ -27,7 +27,7 @@ def dequantize(q: Value, scale: Value, zero_point: Value, *, axis: int | None) -
 
 
 @composite
-def scale_groups(steps: Value, scales: Value, *, dtype: DType) -> Value:
+def scale_groups(steps: Value, scales: Value) -> Value:
     """Weights that were rounded to steps, with one scale for each group of neighbours along the last axis."""
     groups = ops.unflatten(ops.convert(steps, DType.F32), -1, (scales.shape[-1], -1))
-    return ops.convert(ops.reshape(groups * ops.convert(scales, DType.F32)[..., None], steps.shape), dtype)
+    return ops.reshape(groups * ops.convert(scales, DType.F32)[..., None], steps.shape)

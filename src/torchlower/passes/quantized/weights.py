@@ -1,7 +1,7 @@
 """Rounds the constant weights of matrix products and embeddings to a few bits, in groups along the summed axis."""
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,8 +15,15 @@ from torchlower.passes.rewrite import Replacement, rewrite
 GROUP = 32
 _SMALLEST = 16  # rows and columns; a thinner matrix would mostly be padding
 
-# From matrices whose depth comes last and a number of bits, to steps and scales, unless some weight is not finite.
-Rounding: TypeAlias = Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray] | None]
+
+class Rounded(NamedTuple):
+    steps: np.ndarray
+    scales: np.ndarray  # for each group
+    factors: np.ndarray | None  # for each position along the depth, which the other operand takes
+
+
+# From matrices whose depth comes last, and a number of bits. It gives nothing if some weight is not finite.
+Rounding: TypeAlias = Callable[[np.ndarray, int], Rounded | None]
 
 
 def matrices_of(node: Node) -> tuple[Value, bool] | None:
@@ -78,7 +85,7 @@ def quantize_weights(graph: Graph, bits: int, rounding: Rounding) -> Graph:
             widths[_identity(array)] = 8
         elif stops & {"sort", "top_k"} and array.shape[0] <= array.shape[1]:
             del weights[node]
-    rounded: dict[Hashable, tuple[np.ndarray, np.ndarray] | None] = {}
+    rounded: dict[Hashable, Rounded | None] = {}
 
     def rule(node: Node, operands: list[Value]) -> Replacement:
         if (array := weights.get(node)) is None:
@@ -90,12 +97,13 @@ def quantize_weights(graph: Graph, bits: int, rounding: Rounding) -> Graph:
             rounded[key] = rounding(padded, widths[key])
         if (parts := rounded[key]) is None:
             return None
-        matrices = scale_groups(*map(ops.constant, parts), dtype=operands[0].dtype)
+        matrices = scale_groups(ops.constant(parts.steps), ops.constant(parts.scales))
+        factors = 1 if parts.factors is None else ops.constant(parts.factors)
         if node.op == "gather":
-            return ops.gather(matrices, operands[1:])[..., :depth]
-        x = ops.pad_axis(operands[0], -1, 0, padding)
+            return ops.convert((ops.gather(matrices, operands[1:]) * factors)[..., :depth], node.result.dtype)
+        x = ops.pad_axis(ops.convert(operands[0], DType.F32), -1, 0, padding) * factors
         if node.op == "dot_general":
-            return ops.dot_general(x, matrices, ([-1], [1]), dtype=node["dtype"])
-        return grouped_product(x, matrices, operands[2], transposed=True)
+            return ops.convert(ops.dot_general(x, matrices, ([-1], [1])), node.result.dtype)
+        return ops.convert(grouped_product(x, matrices, operands[2], transposed=True), node.result.dtype)
 
     return rewrite(graph, rule)

@@ -36,7 +36,7 @@ from torchlower.engines.native.codegen.pointers import Pointer
 from torchlower.engines.native.kernels.blocks import Block, Span, share
 from torchlower.engines.native.kernels.few_queries import FewQueries
 from torchlower.engines.native.kernels.scores import AttentionOperands, shift_of
-from torchlower.engines.native.kernels.template import Epilogue, Operands, Template, prefetch
+from torchlower.engines.native.kernels.template import Epilogue, Operands, Outline, Template, prefetch
 from torchlower.engines.native.kernels.tiles import BF16, Tile, pack
 from torchlower.engines.native.steps import Description, Launch
 from torchlower.ir import DType, Node, Value
@@ -90,6 +90,12 @@ class Attention(Template):
         self.in_pairs = may_round and node.operands[0].shape[-1] % 2 == 0
         self.dtype, self.heads, self.query, self.key = shared.dtype, shared.heads, shared.query, shared.key
         self.feature, self.output = shared.feature, shared.output
+
+    def outline(self, module: Module) -> Outline:
+        own, axes = self.operands, [*self.heads, self.query, self.feature]
+        reads = load(own.queries, [var.index for var in axes]), own.key_element, own.value_element, own.mask_element
+        choices = self.in_pairs, own.causal, own.scale, own.skips_hidden
+        return Outline(choices, [*axes, self.key, self.output], [x for x in reads if x])
 
     def write(self, module: Module, *epilogues: Epilogue | None) -> list[Launch]:
         """Where the number of queries is not known, there are steps for few and for many, and one kind has no units."""

@@ -10,7 +10,7 @@ import operator
 from collections.abc import Iterator, Sequence
 
 from torchlower.engines.native.algebra.buffers import Buffer, Role
-from torchlower.engines.native.algebra.expressions import load, substitute
+from torchlower.engines.native.algebra.expressions import Expr, load, substitute
 from torchlower.engines.native.algebra.index import ONE, Index, Var, flatten, product
 from torchlower.engines.native.codegen.elementary import exp_of_nonpositive
 from torchlower.engines.native.codegen.kernel import Kernel, Point
@@ -133,7 +133,10 @@ class FewQueries:
             ]
             for key in loop(count):
                 point = rows[0].at(operands.key, start + key)
-                self._prefetch(kernel, point.at(operands.key, start + key + _KEYS_PER_BLOCK), some[0][0])
+                if some[0] is vectors[0]:
+                    self._prefetch(
+                        kernel, self.key, operands.feature, point.at(operands.key, start + key + _KEYS_PER_BLOCK)
+                    )
                 values = [
                     kernel.evaluate(self.value, point.vector(operands.output, j, lanes, mask)) for j, mask in some
                 ]
@@ -145,12 +148,8 @@ class FewQueries:
                 for (j, _), total in zip(some, totals, strict=True):
                     (state + j).store(total.get())
 
-    def _prefetch(self, kernel: Kernel, point: Point, column: int) -> None:
-        """A key and a value of the next block, in the first pass over this block's values."""
-        for element, var in ((self.key, self.operands.feature), (self.value, self.operands.output))[
-            : 2 * (column == 0)
-        ]:
-            prefetch(kernel, element, point.at(var, 0), var, var.extent.estimate)
+    def _prefetch(self, kernel: Kernel, element: Expr, var: Var, point: Point) -> None:
+        prefetch(kernel, element, point.at(var, 0), var, var.extent.estimate)
 
     def _products(self, kernel: Kernel, rows: Sequence[Point], first: Val, last: Val, count: int) -> list[Val]:
         """For each row, a vector in which each of `count` keys has an equal run of lanes that add up to its product."""
@@ -159,6 +158,7 @@ class FewQueries:
             halves = [self._products(kernel, rows, first + j, last, count // 2) for j in (0, count // 2)]
             picks = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
             return [shuffle(a, b, picks[0]) + shuffle(a, b, picks[1]) for a, b in zip(*halves, strict=True)]
+        self._prefetch(kernel, self.value, operands.output, rows[0].at(operands.key, first))
         query, totals = load(operands.queries, [*self.position, operands.feature.index]), [None] * len(rows)
         for j, mask in self._vectors(operands.feature.extent.estimate):
             points = [

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from torchlower.engines.native.algebra.buffers import Buffer, constant_buffer
+from torchlower.engines.native.algebra.expressions import load
 from torchlower.engines.native.algebra.formulas import converted
 from torchlower.engines.native.algebra.index import Index, Var, ceil_div, maximum, minimum, product
 from torchlower.engines.native.codegen.kernel import Kernel, Point
@@ -16,7 +17,7 @@ from torchlower.engines.native.codegen.language import I32, I64, Module, Number,
 from torchlower.engines.native.codegen.pointers import Pointer
 from torchlower.engines.native.kernels.blocks import EvenBlocks, GroupedBlocks, RowBlocks, share
 from torchlower.engines.native.kernels.contractions import contraction
-from torchlower.engines.native.kernels.template import Epilogue, Operands, Template
+from torchlower.engines.native.kernels.template import Epilogue, Operands, Outline, Template, whole
 from torchlower.engines.native.kernels.tiles import Tile, finish, pack, pack_constant, pack_words, prefetch_panel
 from torchlower.engines.native.processor import Processor
 from torchlower.engines.native.steps import Description, Launch
@@ -41,12 +42,27 @@ class Product(Template):
         self.packed, self.factor = packed, packed or self.dtype
         self.operands, self.form = operands, contraction(node, operands, self.factor)
 
+    def _tile(self, processor: Processor) -> Tile:
+        stored = None if self.form.weights is None else DType.of(self.form.weights)
+        tile = Tile.for_columns(processor, self.form.n.extent, self.dtype, stored)
+        return tile.packing(self.packed) if self.packed else tile
+
+    def _zeros(self) -> Buffer:
+        return self.operands.zeros(self.factor, min(self.form.k.extent.high, 4 * _DEEPEST))
+
+    def outline(self, module: Module) -> Outline | None:
+        form, tile = self.form, self._tile(module.processor)
+        if form.weights is None or form.ends:
+            return None
+        reads = load(form.left, form.left_row()[0]), whole(self._panels(tile)), whole(self._zeros())
+        choices = tile, self.operands.repeats, tuple(self.node.attrs.items())
+        return Outline(choices, [form.batch, form.m, form.tap], reads)
+
     def write(self, module: Module, *epilogues: Epilogue | None) -> list[Launch]:
         assert epilogues[0] is not None
         form, epilogue, weights = self.form, epilogues[0].at(self.form.result_position()), self.form.weights
         rows, taps, depth, columns = (var.extent for var in (form.m, form.tap, form.k, form.n))
-        tile = Tile.for_columns(module.processor, columns, self.dtype, None if weights is None else DType.of(weights))
-        tile = tile.packing(self.packed) if self.packed else tile
+        tile = self._tile(module.processor)
         together = tile.together
         panel, dtype = Var(ceil_div(columns, tile.width)), self.node.result.dtype
         count = self._blocks(module.processor, tile, form.batch.extent * panel.extent)
@@ -146,7 +162,7 @@ class Product(Template):
         """One for each tap."""
         form, (first, end) = self.form, taps
         source = kernel.reading(form.left.buffer) + first_k
-        zeros = kernel.reading(self.operands.zeros(self.factor, min(form.k.extent.high, 4 * _DEEPEST)))
+        zeros = kernel.reading(self._zeros())
         is_unrolled = end.known is not None and end.known <= _UNROLLED_TAPS
         numbers: Iterable[Number] = range(end.known) if is_unrolled else loop(first, end)
         for tap in numbers:

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Sequence
 
 from torchlower.engines.native.algebra.buffers import Buffer
-from torchlower.engines.native.algebra.expressions import as_position
+from torchlower.engines.native.algebra.expressions import as_position, load
 from torchlower.engines.native.algebra.formulas import converted, sizes_of
 from torchlower.engines.native.algebra.index import ZERO, Var, as_index, ceil_div, clamp, product
 from torchlower.engines.native.codegen.integer_products import GroupSum
@@ -37,14 +37,13 @@ from torchlower.engines.native.codegen.operations import convert
 from torchlower.engines.native.codegen.pointers import Pointer
 from torchlower.engines.native.kernels.blocks import EvenBlocks, GroupedBlocks, RowBlocks
 from torchlower.engines.native.kernels.packed_weights import RUN, PackedWeights, Panels
-from torchlower.engines.native.kernels.template import Epilogue, Operands, Template
-from torchlower.engines.native.kernels.tiles import finish
+from torchlower.engines.native.kernels.template import Epilogue, Operands, Outline, Template, whole
+from torchlower.engines.native.kernels.tiles import STREAM_DISTANCE, finish
 from torchlower.engines.native.steps import Description, Launch
 from torchlower.ir import DType, Node
 from torchlower.passes.quantized.weights import GROUP
 
 _GROUPS_PER_UNIT = 64
-_PREFETCH_DISTANCE = 4096  # bytes
 _TALLEST_BLOCK = 32  # tiles
 _SMALLEST_PEAK = 2.0**-120  # below it the inverse of the scale would overflow, and the group becomes zeros
 
@@ -59,6 +58,10 @@ class RoundRows(Template):
     def __init__(self, node: Node, operands: Operands) -> None:
         super().__init__(node)
         self.x = operands.elements(node.operands[0], once=True)
+
+    def outline(self, module: Module) -> Outline:
+        axes = [*map(Var, sizes_of(self.node.operands[0]))]
+        return Outline(self.node["attributes"]["offset"], axes, [self.x([var.index for var in axes])])
 
     def write(self, module: Module, *epilogues: Epilogue | None) -> list[Launch]:
         steps, scales, corrections = epilogues
@@ -91,6 +94,11 @@ class QuantizedProduct(Template):
         left, ends = node.operands[: 3 if self.rounds else 1], node.operands[3 if self.rounds else 1 :]
         self.left = [operands.contiguous(x, [0, 1], x.dtype if self.rounds else F32) for x in left]
         self.ends = [operands.contiguous(x, [0], x.dtype) for x in ends]
+
+    def outline(self, module: Module) -> Outline:
+        panels, row = self.weights.panels(module.processor), Var(sizes_of(self.node.result)[0])
+        reads = [*(load(x, [row.index, ZERO]) for x in self.left), *(load(x, [row.index]) for x in self.ends)]
+        return Outline(panels, [row], [whole(_buffer(self.operands, self.weights, panels)), *reads])
 
     def write(self, module: Module, *epilogues: Epilogue | None) -> list[Launch]:
         assert epilogues[0] is not None
@@ -197,7 +205,7 @@ def _write_tile(module: Module, panels: Panels, method: GroupSum | None, height:
 def _prefetch(start: Pointer, count: int) -> None:
     """Panels lie in the order of their use, so the way ahead leads into the next one, or into the next layer's."""
     for offset in range(0, count, CACHE_LINE):
-        (Pointer(start.register, U8) + (_PREFETCH_DISTANCE + offset)).prefetch()
+        (Pointer(start.register, U8) + (STREAM_DISTANCE + offset)).prefetch()
 
 
 def _add_rounded(

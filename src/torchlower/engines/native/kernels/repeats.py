@@ -1,4 +1,4 @@
-"""Writes a generic kernel only once, however many layers or parameters need it on buffers of their own."""
+"""Writes a kernel only once, however many layers or parameters need it on buffers of their own."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
@@ -6,20 +6,25 @@ from dataclasses import replace
 from torchlower.engines.native.algebra.buffers import Buffer
 from torchlower.engines.native.algebra.expressions import Expr
 from torchlower.engines.native.algebra.index import Atom, Computed, Extreme, Index, Var
+from torchlower.engines.native.kernels.template import Outline
 from torchlower.engines.native.steps import Launch
 
 
-class _Outline:
-    """Loops around an expression, with numbers in place of the variables and the buffers."""
+class _Numbering:
+    """Loops around expressions, with numbers in place of the variables and the buffers."""
 
-    def __init__(self, loops: Sequence[Var], root: Expr) -> None:
+    def __init__(self, loops: Sequence[Var], roots: Sequence[Expr]) -> None:
         self.buffers: dict[Buffer, int] = {}
         self._numbers: dict[Expr | Var, int] = {}
         self._entries: list[Hashable] = []
         for var in loops:
             self._atom(var)
-        self._expr(root)
-        self.key = len(loops), *self._entries, *((x.dtype, x.count) for x in self.buffers)
+        self.key = (
+            len(loops),
+            tuple(map(self._expr, roots)),
+            *self._entries,
+            *((x.dtype, x.count) for x in self.buffers),
+        )
 
     def _add(self, item: Expr | Var, entry: Hashable) -> None:
         self._numbers[item] = len(self._entries)
@@ -56,13 +61,11 @@ class Repeats:
     def __init__(self) -> None:
         self._written: dict[Hashable, tuple[list[Buffer], list[Launch]]] = {}
 
-    def launches(
-        self, loops: Sequence[Var], expr: Expr, in_order: bool, write: Callable[[], list[Launch]]
-    ) -> list[Launch]:
-        outline = _Outline(loops, expr)
-        if (found := self._written.get(key := (outline.key, in_order))) is None:
-            found = self._written[key] = list(outline.buffers), write()
-        buffers = dict(zip(found[0], outline.buffers, strict=True))
-        for launch in found[1]:  # what one launch hands to the next
+    def launches(self, outline: Outline, write: Callable[[], list[Launch]]) -> list[Launch]:
+        numbering = _Numbering(outline.variables, outline.reads)
+        if (found := self._written.get(key := (numbering.key, outline.choices))) is None:
+            found = self._written[key] = list(numbering.buffers), write()
+        buffers = dict(zip(found[0], numbering.buffers, strict=True))
+        for launch in found[1]:  # its scratch, and what one launch hands to the next
             buffers |= {x: replace(x) for x in launch.writes if x not in buffers}
         return [launch.on(buffers) for launch in found[1]]

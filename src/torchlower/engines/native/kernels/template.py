@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Protocol, TypeAlias
+from typing import ClassVar, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from torchlower.engines.native.algebra.buffers import Buffer, Place
-from torchlower.engines.native.algebra.expressions import Expr, substitute
+from torchlower.engines.native.algebra.expressions import Expr, apply, substitute
 from torchlower.engines.native.algebra.formulas import Position
-from torchlower.engines.native.algebra.index import Var
+from torchlower.engines.native.algebra.index import ZERO, Var
 from torchlower.engines.native.codegen.kernel import CACHE_LINE, Kernel, Point
 from torchlower.engines.native.codegen.language import Module, Val
 from torchlower.engines.native.steps import Launch
@@ -72,6 +72,19 @@ class Epilogue:
         kernel.store(self.store, replace(point, hosted=value))
 
 
+class Outline(NamedTuple):
+    """All that a template's code depends on, besides its node's types and its epilogues."""
+
+    choices: Hashable
+    variables: Sequence[Var]
+    reads: Sequence[Expr]  # one for each buffer, or formula, that it reads
+
+
+def whole(buffer: Buffer) -> Expr:
+    """Stands in an outline for a buffer whose layout the choices decide."""
+    return apply("load", buffer.dtype, index=ZERO, detail=buffer)
+
+
 class Template:
     """A kernel written by hand. The constructor asks for operands, and `write` comes once everything has its place."""
 
@@ -79,6 +92,10 @@ class Template:
 
     def __init__(self, node: Node) -> None:
         self.node = node
+
+    def outline(self, module: Module) -> Outline | None:
+        """With one, equal layers are written only once."""
+        return None
 
     def write(self, module: Module, *epilogues: Epilogue | None) -> list[Launch]:
         """Takes an epilogue for each result that is used."""

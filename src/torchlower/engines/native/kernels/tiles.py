@@ -49,6 +49,7 @@ from torchlower.ir import DType
 from torchlower.ir.types import integer_type
 
 BF16 = DType.BF16
+STREAM_DISTANCE = 2048  # bytes; how far ahead weights are prefetched that are read only once
 _UNROLLING = 4
 _MOST_ROWS = 8  # each takes a general register
 _SLOWDOWN = {1: 1.6, 2: 1.12, 3: 1.02, 4: 1}  # by a tile's vectors: a narrow one loads more for each product
@@ -124,13 +125,15 @@ class Tile:
             pace = literal(self.rows * self.dtype.numpy.itemsize)
             lines, ahead = -(-pace.known * _UNROLLING // CACHE_LINE), rows[0] + pace * steps * 2
         stride, spacing = self.width if stride is None else stride, [] if step is None else [step]
-        arguments = rows.address, panel.address, steps, sums.address, stride, taps, adds, ahead, pace, *spacing
         for height in span.heights:
             for _ in only_if(literal(True) if len(span.heights) == 1 else span.height.eq(height)):
-                is_alone = prefetches == "panel" and 2 * height <= self.rows  # or tiles would be taller
-                own_lines = -(-self.row_bytes * _UNROLLING // CACHE_LINE) if is_alone else lines
-                shape = height, vectors or self.vectors, own_lines, step is not None
-                call(current().module.helper(_write_tile, self, *shape), *arguments)
+                start, own_lines = ahead, lines
+                if prefetches == "panel" and 2 * height <= self.rows:  # it is the only tile, or it would be taller
+                    start, own_lines = panel.address + STREAM_DISTANCE, -(-self.row_bytes * _UNROLLING // CACHE_LINE)
+                tile = current().module.helper(
+                    _write_tile, self, height, vectors or self.vectors, own_lines, bool(spacing)
+                )
+                call(tile, rows.address, panel.address, steps, sums.address, stride, taps, adds, start, pace, *spacing)
 
 
 def _dot_pairs(a: Val, b: Val, total: Val) -> Val:

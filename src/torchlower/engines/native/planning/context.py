@@ -28,7 +28,7 @@ from torchlower.engines.native.kernels.outer_product import OuterDot
 from torchlower.engines.native.kernels.product import Product
 from torchlower.engines.native.kernels.quantized import QuantizedProduct, QuantizedRows, RoundRows
 from torchlower.engines.native.kernels.repeats import Repeats
-from torchlower.engines.native.kernels.template import Operands, Template
+from torchlower.engines.native.kernels.template import Epilogue, Operands, Outline, Template
 from torchlower.engines.native.kernels.winograd import Winograd, best_side
 from torchlower.engines.native.kernels.winograd_gradient import WinogradGradient, pays_for_gradient
 from torchlower.engines.native.steps import Launch
@@ -76,7 +76,17 @@ class Context:
 
     def loops(self, loops: Sequence[Var], expr: Expr, in_order: bool) -> list[Launch]:
         write = functools.partial(write_loops, self.module, loops, expr, in_order=in_order)
-        return self._repeats.launches(loops, expr, in_order, write)
+        return self._repeats.launches(Outline(in_order, loops, [expr]), write)
+
+    def launches(self, template: Template, epilogues: Sequence[Epilogue | None]) -> list[Launch]:
+        write = functools.partial(template.write, self.module, *epilogues)
+        if (own := template.outline(self.module)) is None:
+            return write()
+        node, used = template.node, [x for x in epilogues if x]
+        types = tuple(x.type for x in (*node.operands, *node.results))
+        choices = type(template), own.choices, types, tuple(x is None for x in epilogues)
+        variables = [*own.variables, *(axis for x in used for axis in x.axes)]
+        return self._repeats.launches(Outline(choices, variables, [*own.reads, *(x.store for x in used)]), write)
 
     def template(self, node: Node, operands: Operands) -> Template:
         if node.op == "custom_call":

@@ -445,7 +445,7 @@ class Block:
 
     def _write_template(self, template: Template, value: Value, fused: Sequence[Node]) -> list[Launch]:
         epilogues = [make and make() for make in self._epilogues[template]]
-        return _described(template.write(self.context.module, *epilogues), value, [*fused, template.node])
+        return _described(self.context.launches(template, epilogues), value, [*fused, template.node])
 
 
 def _literal(value: Value) -> Expr | None:

@@ -6,6 +6,7 @@ import mmap
 import struct
 import weakref
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from torchlower.passes.exactness import exact_convolutions, is_convolution
 from torchlower.tensors import CPU, TORCH_DTYPES
 
 _HUGE_PAGE = 2 << 20
+_WORTH_THREADS = 16 << 20  # bytes of constants
 _PROFILED_CALLS = 5
 
 
@@ -64,10 +66,14 @@ def store_constants(buffers: Sequence[Buffer], offsets: Sequence[int], size: int
     if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):  # the kernel may be built without them
             pages.madvise(mmap.MADV_HUGEPAGE, start, size & -_HUGE_PAGE)
-    for buffer, offset in zip(buffers, offsets, strict=True):
+
+    def fill(buffer: Buffer, offset: int) -> None:
         assert buffer.fill is not None
         buffer.fill(memory[start + offset :][: buffer.bytes.estimate].view(buffer.dtype.numpy))
         buffer.fill = None  # it holds the original
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        list((pool.map if size > _WORTH_THREADS else map)(fill, buffers, offsets))
     return memory[start:]
 
 

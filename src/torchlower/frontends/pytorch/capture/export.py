@@ -4,13 +4,14 @@ import contextlib
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils import _pytree as pytree
 
@@ -138,6 +139,13 @@ def _dimensions(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes:
         combined = type(dynamic_shapes)(combined.values())
     _tree_map_with_path(note, combined, dynamic_shapes, tree_name="inputs")
     return found
+
+
+@contextlib.contextmanager
+def without_generated_code() -> Iterator[None]:
+    """Export prints and compiles a graph's Python several times over, although nothing here runs it."""
+    with TRACING_LOCK, _use_lazy_graph_module(True):
+        yield
 
 
 def ambient_autocast() -> Autocast:

@@ -254,3 +254,9 @@ def shorten_repeated_calls(mode: Any, around: Callable[..., Any] = lambda f, arg
 
     # Higher-order operators know a mode by its exact class, so a subclass would not do.
     mode.__torch_dispatch__ = types.MethodType(torch._disable_dynamo(dispatch), mode)
+
+
+def shorten_this_export() -> None:
+    """For a program that is being exported without gradients. PyTorch's own cache would now only cost time."""
+    shorten_repeated_calls(proxy_tensor.get_proxy_mode())
+    torch._guards.detect_fake_mode().cache_enabled = False

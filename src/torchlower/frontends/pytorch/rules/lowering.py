@@ -29,21 +29,25 @@ from torchlower.ir import DType, Graph, Shape, Size, TensorType, Value, ops
 from torchlower.ir.builder import Builder, building, current
 from torchlower.ir.sizes import UNBOUNDED, SizeSymbol
 from torchlower.signature import Signature, Slot
-from torchlower.tensors import ir_dtype, to_array, with_plain_bools
+from torchlower.tensors import borrowed_array, ir_dtype, to_array, with_plain_bools
 
 KEY_TYPE = TensorType((2,), DType.I32)
+_LARGEST_COPIED = 1 << 16  # bytes of a constant that could be borrowed
 _ON_ELEMENTS = ("flex_attention", "associative_scan")
 _IGNORED = frozenset({"layout", "device", "pin_memory", "memory_format", "non_blocking", "generator"})
 
 
 def lower_program(
-    program: Program, kept: frozenset[OpOverload] = frozenset(), *, check_indices: bool = False
+    program: Program, kept: frozenset[OpOverload] = frozenset(), *, check_indices: bool = False, borrows: bool = False
 ) -> tuple[Graph, Signature]:
-    """The program's IR, and its signature completed with what only the rules can know."""
+    """The program's IR, and its signature completed with what only the rules can know.
+
+    If it `borrows`, large constants lie in the program's own tensors, so the graph must be used before they change.
+    """
     signature = program.signature
     with building() as builder:
         builder.graph.requirements = list(signature.requirements)
-        lowering = _Lowering(Sizes(program.sizes.known), kept, builder, check_indices)
+        lowering = _Lowering(Sizes(program.sizes.known), kept, builder, check_indices, borrows)
         arguments: list[Any] = [builder.argument(slot.type) for slot in signature.arguments]
         for position, slot in enumerate(signature.arguments):
             if slot.size is not None:
@@ -78,8 +82,8 @@ class _Failed:
 
 
 class _Lowering:
-    def __init__(self, sizes: Sizes, kept: frozenset[OpOverload], root: Builder, checks: bool) -> None:
-        self._checks = checks
+    def __init__(self, sizes: Sizes, kept: frozenset[OpOverload], root: Builder, checks: bool, borrows: bool) -> None:
+        self._checks, self._borrows = checks, borrows
         self.sizes = sizes
         self.problems: list[Problem] = []
         self.key: Value | None = None
@@ -175,9 +179,11 @@ class _Lowering:
         key = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg())
         if key not in self._snapshots:
             with outside_tracing():
-                self._snapshots[key] = to_array(
-                    with_plain_bools(tensor.detach()).clone(memory_format=torch.contiguous_format)
-                )
+                plain = with_plain_bools(tensor.detach())
+                if self._borrows and plain.is_cpu and plain.is_floating_point() and plain.nbytes > _LARGEST_COPIED:
+                    self._snapshots[key] = borrowed_array(plain.resolve_neg().contiguous())
+                else:
+                    self._snapshots[key] = to_array(plain.clone(memory_format=torch.contiguous_format))
         return self._snapshots[key]
 
     def _known_size(self, size: Any) -> Size | None:
