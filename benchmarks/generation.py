@@ -17,17 +17,17 @@ _TOKENS = 64
 
 
 def _start_and_memory(quantize):
-    """The memory is that of a second generator, so that the libraries which any needs do not count."""
+    """The memory is the mean of three more generators, so that the libraries which any needs do not count."""
     os.environ["TORCHLOWER_CACHE_BYTES"] = "0"
-    prompt, generators, figures = torch.arange(100, 116)[None], [], []
-    for _ in range(2):
-        before, model, start = resident_bytes(), smol(), time.perf_counter()
+    generators, seconds, resident = [], [], []
+    for _ in range(4):
+        model, start = smol(), time.perf_counter()
         generators.append(torchlower.generator(model, quantize))
-        generators[-1].generate(prompt, max_new_tokens=1)
-        seconds = time.perf_counter() - start
+        generators[-1].generate(torch.arange(100, 116)[None], max_new_tokens=1)
+        seconds.append(time.perf_counter() - start)
         del model
-        figures.append((seconds, resident_bytes() - before))
-    return figures[0][0], figures[1][1]
+        resident.append(resident_bytes())
+    return seconds[0], (resident[-1] - resident[0]) / 3
 
 
 @torch.no_grad()

@@ -12,9 +12,11 @@ from torchlower.driver.limits import check_model
 from torchlower.driver.module import Module
 from torchlower.driver.options import options_to_lower, options_to_run
 from torchlower.driver.programs import make_callable, make_module
+from torchlower.errors import LoweringError
 from torchlower.frontends.pytorch.capture.program import Weights
 from torchlower.frontends.pytorch.capture.recorder import TRACING_LOCK
 from torchlower.frontends.pytorch.capture.sharing import share_tensors
+from torchlower.generation import capture_generator, is_generator
 from torchlower.options import Decompositions
 from torchlower.runtime.compiled import CompiledFunction
 from torchlower.runtime.likeness import Likeness
@@ -36,7 +38,7 @@ def lower(
     narrow_f64: bool = False,
     sharding: Sharding | None = None,
 ) -> Module:
-    """Lowers a module, a function, an exported program, or a dict of them by function name, to portable MLIR."""
+    """Lowers a module, a function, an exported program, a dict of them by name, or a generator, to portable MLIR."""
     options = options_to_lower(
         target,
         keep=keep,
@@ -45,6 +47,10 @@ def lower(
         assertions=assertions,
         narrow_f64=narrow_f64,
     )
+    if is_generator(model):
+        if sharding is not None:
+            raise LoweringError("a generator cannot be sharded", "options")
+        return make_module(*capture_generator(model, args, kwargs, dynamic_shapes, weights, options))
     models = model if isinstance(model, Mapping) else {"main": model}
     for each in models.values() if weights == "inline" else ():
         check_model(each)
@@ -73,6 +79,8 @@ def compile(
     quantize: str | None = None,
 ) -> CompiledFunction:
     """A function that is called like the model, with its weights frozen and its graph tuned for the engine."""
+    if is_generator(model):
+        raise LoweringError("a generator is compiled already; call it, or compile its model", "options")
     options = options_to_run(
         engine,
         examples=(args, kwargs, named_parameters(model)),

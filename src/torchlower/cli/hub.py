@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -15,7 +17,9 @@ from torchlower.errors import needs_extra
 _BATCH, _LENGTH = 2, 16  # a size of 1 could not be made dynamic
 
 
-def find(name: str, meta: bool) -> Case:
+@contextmanager
+def _loading(name: str) -> Iterator[Any]:
+    """Gives the library, and turns its failures into a message."""
     if Path(name).is_dir() and not Path(name, "config.json").is_file():
         raise click.UsageError(f"the folder {name} has no config.json, so it is not a Hugging Face model")
     with needs_extra("hf", f"taking '{name}' as a Hugging Face model"):
@@ -25,9 +29,28 @@ def find(name: str, meta: bool) -> Case:
     try:
         # Otherwise Transformers asks the hub to convert a pickled checkpoint, which opens a pull request there.
         with mock.patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="1"):
-            model = _load(transformers, name, meta).eval()
+            yield transformers
     except (OSError, ValueError, ImportError) as error:
         raise click.ClickException(f"cannot load '{name}' as a Hugging Face model: {error}") from error
+
+
+def generating_model(name: str) -> Any:
+    """A model from text to text."""
+    with _loading(name) as transformers:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+        return kind.from_pretrained(name, config=config, use_safetensors=True, trust_remote_code=False).eval()
+
+
+def tokenizer_and_streamer(name: str) -> tuple[Any, Any]:
+    with _loading(name) as transformers:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        return tokenizer, transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+
+
+def find(name: str, meta: bool) -> Case:
+    with _loading(name) as transformers:
+        model = _load(transformers, name, meta).eval()
     for config in (model.config, model.config.get_text_config()):
         if hasattr(config, "use_cache"):
             config.use_cache = False

@@ -12,6 +12,7 @@ from torchlower import api
 from torchlower.cli import models
 from torchlower.cli.conform import conform
 from torchlower.cli.console import EngineName, Group, working
+from torchlower.cli.generate import generate
 from torchlower.cli.inputs import with_inputs
 from torchlower.cli.run import run
 from torchlower.diagnostics import check as checking
@@ -101,6 +102,7 @@ def main() -> None:
 
 
 main.add_command(run)
+main.add_command(generate)
 main.add_command(conform)
 
 

@@ -2,10 +2,17 @@
 
 import importlib
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from torchlower.driver.frontend import capture
+from torchlower.driver.limits import check_model
 from torchlower.driver.options import options_to_run
-from torchlower.errors import needs_extra
+from torchlower.errors import LoweringError, needs_extra
+from torchlower.frontends.pytorch.capture.program import Program, Weights
+from torchlower.frontends.pytorch.capture.sharing import share_tensors
+from torchlower.options import CompileOptions
+from torchlower.targets.target import get_target
 
 
 def generator(model: Any, quantize: str | None = None, *, engine_options: Mapping[str, Any] | None = None) -> Any:
@@ -14,3 +21,25 @@ def generator(model: Any, quantize: str | None = None, *, engine_options: Mappin
     with needs_extra("hf", "generation"):
         module = importlib.import_module(f"{__name__}.stand_in")
     return module.stand_in_for(model, options)
+
+
+def is_generator(model: Any) -> bool:
+    return "torchlower_runner" in getattr(model, "__dict__", ())
+
+
+def capture_generator(
+    llm: Any, args: Any, kwargs: Any, dynamic_shapes: Any, weights: Weights, options: CompileOptions
+) -> tuple[dict[str, Program], CompileOptions]:
+    """Its `prefill` and `decode`, and the options with which to lower them."""
+    runner = llm.torchlower_runner
+    if runner.options.quantize and weights != "inline":
+        raise LoweringError("only inline weights can be quantized; lower a generator that has no quantize", "options")
+    if weights == "inline":
+        check_model(runner.model)
+    functions_of = importlib.import_module(f"{__name__}.portable").functions_of
+    functions = functions_of(runner.model, args, kwargs, dynamic_shapes, not get_target(options.target).dynamic_shapes)
+    programs = {
+        name: capture(each, examples, None, shapes, weights=weights)
+        for name, (each, examples, shapes) in functions.items()
+    }
+    return share_tensors(programs), replace(options, quantize=runner.options.quantize)

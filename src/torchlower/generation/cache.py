@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from torchlower.errors import ArgumentError
 from torchlower.ir import TensorType
@@ -76,6 +76,12 @@ class BufferedLayer(DynamicLayer):
                 raise ArgumentError(f"the cache holds {list(source.shape)}, but this call needs {list(target.shape)}")
             target.copy_(source)
         self.take(new, filled, dtype)
+
+
+def cache_of(layers: list[Any]) -> DynamicCache:
+    cache = DynamicCache()
+    cache.layers, cache.layer_class_to_replicate = layers, None
+    return cache
 
 
 def with_buffered_layers(cache: Cache) -> list[Any]:

@@ -4,26 +4,15 @@ Each step sweeps the weights through the processor's caches, so the Python betwe
 Transformers' own loop would take a third of a small model's time. This one uses the same processors and criteria.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from transformers import EosTokenCriteria, GenerationMixin, MaxLengthCriteria
 
 from torchlower.generation.conventions import ENCODED, KEPT
 
 _HOOKS = ("_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
-
-# Processors that only ban a few tokens, but would search the whole vocabulary for them. From a text's length to those.
-_BANS: dict[type, Callable[[Any, int], Any]] = {
-    transformers.MinLengthLogitsProcessor: lambda x, length: x.eos_token_id if length < x.min_length else None,
-    transformers.MinNewTokensLengthLogitsProcessor: lambda x, length: (
-        x.eos_token_id if length - x.prompt_length_to_skip < x.min_new_tokens else None
-    ),
-    transformers.SuppressTokensLogitsProcessor: lambda x, _: x.suppress_tokens,
-}
 
 
 def takes_short_way(model: Any, original: type, config: Any, inputs: dict[str, Any]) -> bool:
@@ -56,16 +45,6 @@ class _Stopping:
         return stops
 
 
-def _processed(scores: torch.Tensor, processors: Any, texts: np.ndarray) -> torch.Tensor:
-    for each in processors:
-        if type(each) not in _BANS:
-            scores = each(torch.from_numpy(texts), scores).clone()  # it may keep what it gave
-        elif (banned := _BANS[type(each)](each, texts.shape[1])) is not None:
-            array, places = scores.numpy(), banned.numpy().ravel().astype(np.int64)
-            array[:, places[(places >= 0) & (places < array.shape[1])]] = -np.inf
-    return scores
-
-
 def sample(
     model: Any,
     input_ids: torch.Tensor,
@@ -80,7 +59,9 @@ def sample(
     texts, logits, stopping, step = input_ids.numpy(), outputs.logits, _Stopping(criteria), None
     are_finished = [False] * len(texts)
     while True:
-        scores = _processed(logits[:, -1].float(), processors, texts)
+        scores = logits[:, -1].float()
+        for processor in processors:
+            scores = processor(torch.from_numpy(texts), scores)
         if config.do_sample:
             tokens = torch.multinomial(scores.softmax(-1), 1).numpy()[:, 0]
         else:

@@ -11,6 +11,7 @@ from transformers import GenerationMixin
 
 from torchlower.errors import ArgumentError, LoweringError
 from torchlower.frontends.pytorch.capture.recorder import TRACING_LOCK
+from torchlower.generation.bans import with_direct_bans
 from torchlower.generation.runner import Runner
 from torchlower.generation.sampling import sample, takes_short_way
 from torchlower.generation.threads import on_one_thread
@@ -41,7 +42,7 @@ class Generator:
         streamer: Any = None,
         **inputs: Any,
     ) -> Any:
-        arguments = input_ids, logits_processor, stopping_criteria, generation_config
+        arguments = input_ids, with_direct_bans(logits_processor), stopping_criteria, generation_config
         if synced_gpus or not takes_short_way(self, type(self).__bases__[1], generation_config, inputs):
             return super()._sample(*arguments, synced_gpus=synced_gpus, streamer=streamer, **inputs)  # type: ignore[misc]
         return sample(self, *arguments, streamer, inputs)

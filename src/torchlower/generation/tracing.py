@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache
+from transformers.cache_utils import DynamicLayer, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
 from torchlower.driver.failures import reporting
@@ -14,6 +14,7 @@ from torchlower.errors import LoweringError
 from torchlower.frontends.pytorch.capture.export import without_generated_code
 from torchlower.frontends.pytorch.capture.repeated_calls import shorten_this_export
 from torchlower.frontends.pytorch.rules.registry import result_shape, rule
+from torchlower.generation.cache import cache_of
 from torchlower.generation.conventions import ENCODED, FROM_ENCODER, Conventions
 from torchlower.ir import DType, Graph, Node, Size, TensorType, Value, ops
 from torchlower.ir.builder import building
@@ -82,20 +83,14 @@ class _Step(_Call):
     def arguments(self, tensors: Mapping[str, torch.Tensor]) -> Mapping[str, Any]:
         names, arguments = self.conventions, dict[str, Any](tensors)
         past = tensors[names.mask].shape[1] - names.new_tokens(tensors).shape[1]
-        cache = _cache_of([_TracedLayer(number, past) for number in range(self.layers)])
+        cache = cache_of([_TracedLayer(number, past) for number in range(self.layers)])
         if ENCODED in tensors:
-            cross = _cache_of([_TracedLayer(number, 0, is_cross=True) for number in range(self.layers)])
+            cross = cache_of([_TracedLayer(number, 0, is_cross=True) for number in range(self.layers)])
             cache, arguments[ENCODED] = EncoderDecoderCache(cache, cross), BaseModelOutput(tensors[ENCODED])
         return {**arguments, names.cache: cache, "use_cache": True}
 
     def gives(self, field: str) -> bool:
         return field != self.conventions.cache and field not in FROM_ENCODER
-
-
-def _cache_of(layers: list[Any]) -> DynamicCache:
-    cache = DynamicCache()
-    cache.layers, cache.layer_class_to_replicate = layers, None
-    return cache
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ class Target:
     composites: ClassVar[Collection[str]] = ()  # those that `write` takes whole; the default pipeline inlines the rest
     passes: ClassVar[Sequence[Callable[[Graph], Graph]]] = ()
     asserts_on_data: ClassVar[bool] = True  # if not, such checks travel beside the text, or become a first result
+    dynamic_shapes: ClassVar[bool] = True
     has_f64: ClassVar[bool] = True
     shards: ClassVar[bool] = False  # whether it prints `options.partitionings`
     reads_aten: ClassVar[bool] = False  # whether `write` takes ATen programs in place of graphs

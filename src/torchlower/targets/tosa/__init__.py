@@ -13,6 +13,7 @@ from torchlower.targets.tosa.writer import write
 
 class Tosa(Target):
     name = "tosa"
+    dynamic_shapes = False
     has_f64 = False
 
     def pipeline(self, options: CompileOptions) -> Pipeline:

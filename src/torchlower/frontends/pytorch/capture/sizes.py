@@ -29,6 +29,13 @@ def finite_range(value_range: Any) -> tuple[int, int]:
     )
 
 
+def is_always_one(size: Any) -> bool:
+    """Such a size broadcasts in the trace. The IR could not tell, since it admits smaller sizes than PyTorch traces."""
+    if not isinstance(size, torch.SymInt) or size.node.hint != 1 or size.node.expr.is_Symbol:
+        return False
+    return finite_range(size.node.shape_env.bound_sympy(size.node.expr)) == (1, 1)
+
+
 class Sizes:
     """What each of PyTorch's size symbols stands for in the IR."""
 

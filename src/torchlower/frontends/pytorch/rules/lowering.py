@@ -21,7 +21,7 @@ from torchlower.frontends.pytorch.capture.locations import locate, operator_name
 from torchlower.frontends.pytorch.capture.operators import named_arguments, parameters
 from torchlower.frontends.pytorch.capture.program import Program, number_dtype
 from torchlower.frontends.pytorch.capture.recorder import SYMBOLIC, outside_tracing
-from torchlower.frontends.pytorch.capture.sizes import Sizes, finite_range
+from torchlower.frontends.pytorch.capture.sizes import Sizes, finite_range, is_always_one
 from torchlower.frontends.pytorch.rules import modules, scalars
 from torchlower.frontends.pytorch.rules.preconditions import PRECONDITIONS, check_number_divisor
 from torchlower.frontends.pytorch.rules.registry import RULES, calling
@@ -282,7 +282,7 @@ class _Lowering:
             raise UnsupportedError(f"its rule gives {result} in place of {dtype}{list(expected.shape)}")
         for have, want in zip(result.shape, expected.shape, strict=True):
             self._learn(want, have)
-        traced = [self._known_size(size) for size in expected.shape]
+        traced = [1 if is_always_one(size) else self._known_size(size) for size in expected.shape]
         shape = [have if want is None else want for have, want in zip(result.shape, traced, strict=True)]
         return ops.assume_shape(result, shape, "the result must have the size that PyTorch traced")
 
