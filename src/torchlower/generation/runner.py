@@ -27,6 +27,7 @@ class Runner:
         self.first_position: int | None = None  # what `generate` gives a text's first token, if it gives positions
         self._config, self._model, self._kept_model = model.config, weakref.ref(model), model
         self._decoder_config = model.config.get_text_config(decoder=True)
+        self._is_causal = all(getattr(self._decoder_config, flag, True) for flag in ("is_causal", "is_decoder"))
         self._source_names = {model.main_input_name, "inputs_embeds"}
         self.steps, self.encoders = Variants[CompiledStep](), Variants[CompiledCall]()
         self._last, self._lock = LastText(), threading.RLock()
@@ -137,7 +138,9 @@ class Runner:
         if mask is not None and mask.shape != (batch, past + count):
             raise ArgumentError(f"'{names.mask}' must have shape {[batch, past + count]}, but has {list(mask.shape)}")
         is_plain = mask is None or bool(mask.all())
-        inputs[names.mask] = torch.ones(batch, past + count, dtype=torch.int64, device=CPU) if is_plain else mask.long()
+        inputs[names.mask] = (
+            torch.ones(batch, past + count, dtype=torch.int64, device=CPU) if mask is None else mask.long()
+        )
         if (positions := inputs.get(names.positions)) is None and is_plain and first_position is not None:
             positions = torch.arange(first_position + past, first_position + past + count, device=CPU)[None]
         if positions is not None:
@@ -147,4 +150,4 @@ class Runner:
         if KEPT in names.parameters and isinstance(kept := inputs.get(KEPT, 0), int):
             inputs[KEPT] = torch.arange(max(count - kept, 0) if kept else 0, count, device=CPU)
         is_text = inputs.keys() <= {names.tokens, names.mask, names.positions, KEPT}
-        return is_plain and batch == 1 and is_text and getattr(self._decoder_config, "is_causal", True)
+        return is_plain and batch == 1 and is_text and self._is_causal

@@ -117,7 +117,7 @@ def _without_weights(module: torch.nn.Module, copies: dict[torch.nn.Module, Any]
     """The hooks are left out too, since they are compiled in."""
     if module not in copies:
         copies[module] = shell = object.__new__(type(module))
-        state = {
+        state: dict[str, Any] = {
             name: OrderedDict() if "hooks" in name and isinstance(x, dict) else x for name, x in vars(module).items()
         }
         for table in ("_parameters", "_buffers"):

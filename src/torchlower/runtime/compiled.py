@@ -99,7 +99,7 @@ class CompiledFunction:
         profile = self._loaded_for(tensors).profile
         if profile is None:
             raise LoweringError("only a program that runs whole on the native engine can be profiled", "options")
-        tensors = [*self._resident.arguments(), *tensors, *([random_key()] if self._is_random else [])]
+        tensors = [*self._resident.arguments(), *tensors, *([self._key()] if self._is_random else [])]
         return profile([x.detach().clone() if at in self._written else x for at, x in enumerate(tensors)])
 
     def explain(self) -> str:
@@ -136,8 +136,11 @@ class CompiledFunction:
 
     def _launch(self, loaded: Loaded, tensors: list[torch.Tensor]) -> list[Any]:
         if self._is_random:
-            tensors.append(random_key())
+            tensors.append(self._key())
         return loaded.run(tensors)
+
+    def _key(self) -> torch.Tensor:
+        return random_key()
 
     def _run_locked(
         self, loaded: Loaded, inputs: Sequence[Any], tensors: list[torch.Tensor], locks: Sequence[Any]

@@ -128,6 +128,8 @@ def test_products_and_convolutions_of_bytes_are_exact(dtype, cpu):
             convolve(x, dense, padding=[(1, 1), (0, 2)]),
             convolve(padded, dense, padding=[(0, 0)] * 2),
             convolve(x, depthwise, padding=[(1, 1)] * 2, groups=18),
+            convolve(padded, depthwise, padding=[(0, 0)] * 2, groups=18),
+            ops.reduce_sum(ops.convert(ops.constant(matrix), DType.I32), 1),
         ]
 
     x = bytes_(2, 18, 7, 9, low=int(dtype.lowest), high=int(dtype.highest) + 1, dtype=dtype.numpy)

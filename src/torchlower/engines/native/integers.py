@@ -1,6 +1,7 @@
 """Brings products and convolutions of bytes to the form that the processor's dot product takes."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -28,15 +29,17 @@ def contraction_of_bytes(node: Node, operands: list[Value], processor: Processor
     x, weights = map(_as_bytes, operands)
     if x.dtype not in BYTES or weights.dtype is not DType.I8 or (array := known(weights)) is None:
         return None
-    is_conv, changes = node.op == "conv", {}
+    is_conv, changes = node.op == "conv", dict[str, Any]()
     if is_conv and node["groups"] > 1 == array.shape[-2] and math.prod(array.shape[:-2]) <= _EXACT_TAPS:
-        floats = ops.convert(x, DType.F32), ops.constant(array.astype(np.float32))
-        return ops.convert(copy_node(node, floats, dtype=DType.F32)[0], DType.I32)
+        x, changes, fill = _without_padding(x, node) or (x, {}, 0)
+        floats = ops.convert(x, DType.F32) - fill, ops.constant(array.astype(np.float32))
+        total = copy_node(node, floats, dtype=DType.F32, **changes)[0]
+        return ops.convert(total, DType.I32) + _sums(array, fill, range(array.ndim - 1))
     if not is_conv and (node["batch"][0] or len(node["contract"][0]) != 1 or array.ndim != 2):
         return None
     depth, weights_depth = (-1, -2) if is_conv else (axes[0] for axes in node["contract"])
     factor = processor.byte_factor or x.dtype
-    shift = int(x.dtype.lowest) * -1 + int(factor.lowest)
+    shift = int(factor.lowest) - int(x.dtype.lowest)
     if is_conv:
         x, changes = _padded_with(x, -shift, node)
     if shift:
@@ -46,23 +49,43 @@ def contraction_of_bytes(node: Node, operands: list[Value], processor: Processor
         array = np.pad(array, ops.replaced([(0, 0)] * array.ndim, weights_depth, (0, missing)))
     (total,) = copy_node(node, [ops.convert(each, DType.I16) for each in (x, ops.constant(array))], **changes)
     total = ops.assume_shape(total, node.result.shape)
-    summed = tuple(range(array.ndim - 1)) if is_conv else weights_depth
-    return total - ops.constant(shift * array.sum(summed, np.int32), DType.I32) if shift else total
+    return total + _sums(array, -shift, range(array.ndim - 1) if is_conv else [weights_depth])
+
+
+def _sums(weights: np.ndarray, factor: int, axes: Iterable[int]) -> Value:
+    return ops.constant(factor * weights.sum(tuple(axes), np.int32) if factor else 0, DType.I32)
+
+
+def sums_of_weights(node: Node, operands: list[Value]) -> Replacement:
+    """They correct for a zero point. Constant bytes are never widened, so folding passes them over."""
+    if node.op != "reduce" or node["combiner"] != "add" or not node.result.dtype.is_integer:
+        return None
+    weights = _as_bytes(operands[0])
+    array = known(weights) if weights.dtype in BYTES else None
+    return None if array is None else ops.constant(array.sum(node["axes"], node.result.dtype.numpy), node.result.dtype)
 
 
 def _padded_with(x: Value, fill: int, node: Node) -> tuple[Value, dict[str, Any]]:
     """The input and the padding of an equal convolution that pads with `fill` and not with zeros."""
-    if any(map(any, node["padding"])):
+    if fill and any(map(any, node["padding"])):
         none = ((0, 0),) * (x.rank - 2)
-        return (
-            (ops.pad_spatial(x, node["padding"], node["input_dilations"], True), {"padding": none}) if fill else (x, {})
-        )
+        return ops.pad_spatial(x, node["padding"], node["input_dilations"], True), {"padding": none}
+    found = _without_padding(x, node)
+    return found[:2] if found and found[2] == fill and x.shape[-1] >= _THIN else (x, {})
+
+
+def _without_padding(x: Value, node: Node) -> tuple[Value, dict[str, Any], int] | None:
+    """For an input that was padded beforehand: what it was, the padding, and the number that filled it."""
     turned = x.produced_by("transpose")
     pad = (turned.operands[0] if turned else x).produced_by("pad")
-    if not pad or ops.splat_of(pad.operands[1]) != fill or any(pad["interior"]) or x.shape[-1] < _THIN:
-        return x, {}
+    if (
+        not pad
+        or any(map(any, node["padding"]))
+        or any(pad["interior"])
+        or (fill := ops.splat_of(pad.operands[1])) is None
+    ):
+        return None
     order = turned["permutation"] if turned else range(x.rank)
     batch, *padding, channels = ((pad["low"][axis], pad["high"][axis]) for axis in order)
-    if not (batch == channels == (0, 0) and ops.is_plain_padding(padding)):
-        return x, {}
-    return ops.transpose(pad.operands[0], order), {"padding": tuple(padding)}
+    is_plain = batch == channels == (0, 0) and ops.is_plain_padding(padding)
+    return (ops.transpose(pad.operands[0], order), {"padding": tuple(padding)}, int(fill)) if is_plain else None

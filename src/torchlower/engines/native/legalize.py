@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from torchlower.engines.native.algebra.formulas import RANDOM_WORD, sizes_of
 from torchlower.engines.native.algebra.index import as_index, product
-from torchlower.engines.native.integers import contraction_of_bytes
+from torchlower.engines.native.integers import contraction_of_bytes, sums_of_weights
 from torchlower.engines.native.planning.context import has_template
 from torchlower.engines.native.planning.layouts import Layouts
 from torchlower.engines.native.planning.scheduling import effects_first, updates_early
@@ -47,7 +47,7 @@ def pipeline(updates: Mapping[int, int] | None = None, processor: Processor | No
         Pass.of_rules("channels_last", _channels_last, _extreme_then_position, _random_words),
         Pass.of_rules("transposed_as_phases", convolution.transposed_as_phases),
         Pass.of_rules("plain_convolutions", _explicit_padding, _pointwise_as_dot),
-        Pass.of_rules("narrow_products", _narrow_product, _few_rows_of_a_table, of_bytes),
+        Pass.of_rules("narrow_products", _narrow_product, _few_rows_of_a_table, of_bytes, sums_of_weights),
         fold,
         split_reductions,
         effects_first,

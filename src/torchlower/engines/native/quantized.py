@@ -153,8 +153,8 @@ def pack_widened_weights(graph: Graph) -> Graph:
             return None
         if key not in packed:
             found = _widening(key[0])
-            packed[key] = found and _packed(found.viewed(lambda x: _as_stack(x if key[1] else x.T)))
-        return (weights := packed[key]) and _with_packed(node, operands, weights, rounds=False)
+            packed[key] = _packed(found.viewed(lambda x: _as_stack(x if key[1] else x.T))) if found else None
+        return _with_packed(node, operands, weights, rounds=False) if (weights := packed[key]) else None
 
     is_needed = any(node.op == "constant" and node.result.dtype in BYTES for node in graph.nodes)
     return rewrite(graph, rule) if is_needed else graph

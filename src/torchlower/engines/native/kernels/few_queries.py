@@ -102,51 +102,60 @@ class FewQueries:
         for j in range(0, count, self.lanes):
             yield j, first_lanes(count - j, self.lanes) if count - j < self.lanes else None
 
-    def _block(self, kernel: Kernel, rows: Sequence[Point], start: Val, count: Val, scores: Pointer) -> None:
-        operands, lanes = self.operands, self.lanes
-        own, states = (
-            [scores + i * _KEYS_PER_BLOCK for i in range(len(rows))],
-            [self._state(kernel, row) for row in rows],
-        )
-        running = [Variable(state[self.width + lanes].splat(lanes)) for state in states]
-        for j in loop(0, count, lanes):
-            products = self._products(kernel, rows, start + j, start + count - 1, lanes)
-            for row, total, target, largest in zip(rows, products, own, running, strict=True):
-                point = row.vector(operands.key, start + j, lanes, first_lanes(count - j, lanes))
-                (target + j).store(score := operands.score(kernel, total, point, self.mask, self.query))
-                largest.set(larger(largest.get(), score))
-        fadings = []
-        for target, state, largest in zip(own, states, running, strict=True):
-            shift = shift_of(peak := across(largest.get(), larger))
-            fadings.append(exp_of_nonpositive(state[self.width + lanes] - shift))
-            total = Variable((state + self.width).load(lanes) * fadings[-1])
-            for j in loop(0, count, lanes):
-                (target + j).store(weight := exp_of_nonpositive((target + j).load(lanes) - shift))
-                total.set(total.get() + weight)
-            (state + self.width).store(total.get())
-            state[self.width + lanes] = peak
-        vectors, together = [*self._vectors(operands.output.extent.estimate)], kernel.processor.registers // 8
-        for some in (vectors[at : at + together] for at in range(0, len(vectors), together)):
+    def _block(self, kernel: Kernel, rows: Sequence[Point], start: Val, count: Val, scratch: Pointer) -> None:
+        scores = [scratch + i * _KEYS_PER_BLOCK for i in range(len(rows))]
+        states, peaks = [self._state(kernel, row) for row in rows], self._score(kernel, rows, start, count, scores)
+        fadings = [self._weigh(*each, count) for each in zip(scores, states, peaks, strict=True)]
+        vectors, together = [*self._vectors(self.operands.output.extent.estimate)], kernel.processor.registers // 8
+        for first in range(0, len(vectors), together):
+            some = vectors[first : first + together]
             sums = [
-                [Variable((state + j).load(lanes) * fading) for j, _ in some]
+                [Variable((state + j).load(self.lanes) * fading) for j, _ in some]
                 for state, fading in zip(states, fadings, strict=True)
             ]
             for key in loop(count):
-                point = rows[0].at(operands.key, start + key)
-                if some[0] is vectors[0]:
-                    self._prefetch(
-                        kernel, self.key, operands.feature, point.at(operands.key, start + key + _KEYS_PER_BLOCK)
-                    )
+                if first == 0:
+                    ahead = rows[0].at(self.operands.key, start + key + _KEYS_PER_BLOCK)
+                    self._prefetch(kernel, self.key, self.operands.feature, ahead)
+                point = rows[0].at(self.operands.key, start + key)
                 values = [
-                    kernel.evaluate(self.value, point.vector(operands.output, j, lanes, mask)) for j, mask in some
+                    kernel.evaluate(self.value, point.vector(self.operands.output, j, self.lanes, mask))
+                    for j, mask in some
                 ]
-                for target, totals in zip(own, sums, strict=True):
-                    weight = target[key]
+                for weights, totals in zip(scores, sums, strict=True):
+                    weight = weights[key]
                     for value, total in zip(values, totals, strict=True):
                         total.set(fma(weight, value, total.get()))
             for state, totals in zip(states, sums, strict=True):
                 for (j, _), total in zip(some, totals, strict=True):
                     (state + j).store(total.get())
+
+    def _score(
+        self, kernel: Kernel, rows: Sequence[Point], start: Val, count: Val, scores: Sequence[Pointer]
+    ) -> list[Val]:
+        """Gives the largest of each row."""
+        operands, lanes = self.operands, self.lanes
+        running = [Variable(literal(-math.inf, self.dtype, lanes)) for _ in rows]
+        for j in loop(0, count, lanes):
+            products = self._products(kernel, rows, start + j, start + count - 1, lanes)
+            for row, total, target, largest in zip(rows, products, scores, running, strict=True):
+                point = row.vector(operands.key, start + j, lanes, first_lanes(count - j, lanes))
+                (target + j).store(score := operands.score(kernel, total, point, self.mask, self.query))
+                largest.set(larger(largest.get(), score))
+        return [across(largest.get(), larger) for largest in running]
+
+    def _weigh(self, scores: Pointer, state: Pointer, largest: Val, count: Val) -> Val:
+        """Turns one row's scores into weights, and gives the factor by which its earlier sums fade."""
+        lanes, before = self.lanes, state[self.width + self.lanes]
+        shift = shift_of(peak := larger(before, largest))
+        fading = exp_of_nonpositive(before - shift)
+        total = Variable((state + self.width).load(lanes) * fading)
+        for j in loop(0, count, lanes):
+            (scores + j).store(weight := exp_of_nonpositive((scores + j).load(lanes) - shift))
+            total.set(total.get() + weight)
+        (state + self.width).store(total.get())
+        state[self.width + lanes] = peak
+        return fading
 
     def _prefetch(self, kernel: Kernel, element: Expr, var: Var, point: Point) -> None:
         prefetch(kernel, element, point.at(var, 0), var, var.extent.estimate)
@@ -159,7 +168,10 @@ class FewQueries:
             picks = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
             return [shuffle(a, b, picks[0]) + shuffle(a, b, picks[1]) for a, b in zip(*halves, strict=True)]
         self._prefetch(kernel, self.value, operands.output, rows[0].at(operands.key, first))
-        query, totals = load(operands.queries, [*self.position, operands.feature.index]), [None] * len(rows)
+        query, totals = (
+            load(operands.queries, [*self.position, operands.feature.index]),
+            [literal(0, self.dtype, lanes)] * len(rows),
+        )
         for j, mask in self._vectors(operands.feature.extent.estimate):
             points = [
                 row.at(operands.key, smaller(first, last)).vector(operands.feature, j, lanes, mask) for row in rows
@@ -168,9 +180,7 @@ class FewQueries:
             key = key if mask is None else select(mask, key, 0)
             factors = [kernel.evaluate(query, point) for point in points]
             factors = factors if mask is None else [select(mask, factor, 0) for factor in factors]
-            totals = [
-                x * key if total is None else fma(x, key, total) for x, total in zip(factors, totals, strict=True)
-            ]
+            totals = [fma(x, key, total) if j else x * key for x, total in zip(factors, totals, strict=True)]
         return totals
 
     def _join(self, epilogue: Epilogue) -> Launch:

@@ -59,7 +59,7 @@ class PackedWeights:
         for matrix, first in ((i, j) for i in range(len(memory)) for j in range(0, memory.shape[1], together)):
             target, start = memory[matrix, first : first + together], 0
             columns = slice(first * width, (first + together) * width)
-            words = self.steps[matrix, columns].astype(np.uint8, order="C")
+            words: np.ndarray = self.steps[matrix, columns].astype(np.uint8, order="C")
             words += np.uint8(self.offset)
             words = words.view(np.uint32)
             words = words if self.bits == 8 else words[:, 0::2] | words[:, 1::2] << 4

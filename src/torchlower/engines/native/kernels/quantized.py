@@ -4,6 +4,8 @@ With rows of floats, a tile widens each weight in a register by the program's ow
 become bytes in groups of their own, and meet the steps in the processor's integer dot product.
 """
 
+import functools
+import itertools
 import operator
 from collections.abc import Sequence
 
@@ -44,6 +46,7 @@ from torchlower.ir import DType, Node
 from torchlower.passes.quantized.weights import GROUP
 
 _GROUPS_PER_UNIT = 64
+_CHAINS = 8  # multiply-adds that a core has in flight
 _TALLEST_BLOCK = 32  # tiles
 _SMALLEST_PEAK = 2.0**-120  # below it the inverse of the scale would overflow, and the group becomes zeros
 
@@ -149,7 +152,7 @@ class QuantizedRows(Template):
     def write(self, module: Module, *epilogues: Epilogue | None) -> list[Launch]:
         assert epilogues[0] is not None
         panels: Panels = self.weights.panels(module.processor)
-        row, group, run, k = map(Var, (sizes_of(self.node.result)[0], panels.groups, panels.group // RUN, RUN))
+        row, group, run, k = Var(sizes_of(self.node.result)[0]), *map(Var, (panels.groups, panels.group // RUN, RUN))
         epilogue = epilogues[0].at([row.index, group.index * panels.group + run.index * RUN + k.index])
         found = clamp(as_position(self.indices([row.index])), as_index(self.weights.steps.shape[1] - 1))
         with Kernel(module, "quantized_rows") as kernel:
@@ -232,12 +235,19 @@ def _add_floats(panels: Panels, group: Pointer, left: Pointer, sums: list[list[V
     columns = range(0, panels.width, panels.lanes)
     parameters = [panels.read_parameters(group, j, panels.lanes) for j in columns]
     _prefetch(group, panels.group_bytes - panels.group // RUN * panels.run_bytes)
+    ways = max(_CHAINS // (len(sums) * panels.vectors), 1)  # a short tile would wait for each sum in turn
+    chains = [
+        sums,
+        *([[Variable(literal(0, F32, panels.lanes)) for _ in row] for row in sums] for _ in range(ways - 1)),
+    ]
     for number in loop(panels.group // RUN):
         _prefetch(run := panels.run(group, number), panels.run_bytes)
         for k in range(RUN):
             stored = [panels.read_steps(run, k, j, panels.lanes) for j in columns]
             right = [convert(panels.weights(*pair), F32) for pair in zip(stored, parameters, strict=True)]
-            for i, row in enumerate(sums):
+            for i, row in enumerate(chains[k % ways]):
                 factor = (left + number * RUN)[i * panels.depth + k]
                 for total, weights in zip(row, right, strict=True):
                     total.set(fma(factor, weights, total.get()))
+    for total, *others in zip(*map(itertools.chain.from_iterable, chains), strict=True):
+        total.set(functools.reduce(operator.add, (x.get() for x in others), total.get()))

@@ -84,7 +84,7 @@ class Context:
             return write()
         node, used = template.node, [x for x in epilogues if x]
         types = tuple(x.type for x in (*node.operands, *node.results))
-        choices = type(template), own.choices, types, tuple(x is None for x in epilogues)
+        choices: tuple[object, ...] = type(template), own.choices, types, tuple(x is None for x in epilogues)
         variables = [*own.variables, *(axis for x in used for axis in x.axes)]
         return self._repeats.launches(Outline(choices, variables, [*own.reads, *(x.store for x in used)]), write)
 
