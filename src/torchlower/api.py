@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from torchlower.collector import collecting_rarely
 from torchlower.distributed.capturing import capture_to_lower, capture_to_run
@@ -33,10 +33,13 @@ def lower(
     dynamic_shapes: Any = None,
     keep: Iterable[Any] = (),
     decompositions: Decompositions | None = None,
-    weights: Weights = "inline",
+    weights: Weights | Literal["parameters"] = "inline",
     assertions: bool = True,
     narrow_f64: bool = False,
     sharding: Sharding | None = None,
+    plain: bool = False,
+    outline: bool = False,
+    quantized_types: bool = False,
 ) -> Module:
     """Lowers a module, a function, an exported program, a dict of them by name, or a generator, to portable MLIR."""
     options = options_to_lower(
@@ -46,7 +49,12 @@ def lower(
         decompositions=decompositions,
         assertions=assertions,
         narrow_f64=narrow_f64,
+        plain=plain,
+        outline=outline,
+        quantized_types=quantized_types,
+        named_parameters=weights == "parameters",
     )
+    weights = "external" if weights == "parameters" else weights
     if is_generator(model):
         if sharding is not None:
             raise LoweringError("a generator cannot be sharded", "options")

@@ -31,6 +31,12 @@ class CompileOptions:
     fallback: str | None = None  # an engine or "eager", for the operators that `engine` does not take
     tuned: bool = False  # whether the engine's passes run; if not, it gets the very text of `lower`
 
+    # How the text is written.
+    plain: bool = False  # textbook MLIR, with no engine's workarounds
+    outline: bool = False  # repeated layers are one function
+    quantized_types: bool = False  # quantized tensors have `!quant.uniform` types
+    named_parameters: bool = False  # external weights are IREE's named parameters, and not arguments
+
     # What is decomposed.
     keep: frozenset[Any] = frozenset()
     decompositions: Decompositions | None = None
