@@ -14,6 +14,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import fx
+from torch._ops import OpOverload
 
 from torchlower.frontends.pytorch.capture.operators import overloads
 from torchlower.ir import DType, Shape, Value, ops
@@ -29,7 +30,7 @@ class Rule:
     applies: Callable[[fx.Node], bool] | None
 
 
-RULES: dict[Any, Rule] = {}
+RULES: dict[Any, Rule] = {}  # by overload, or by name for the operator of a library that may not be imported
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
 
 
@@ -93,8 +94,12 @@ def decomposition(*operators: Any) -> Callable[[F], F]:
     return register
 
 
+def rule_for(operator: Any) -> Rule | None:
+    return RULES.get(operator) or (RULES.get(operator.name()) if isinstance(operator, OpOverload) else None)
+
+
 def has_rule(node: fx.Node) -> bool:
-    found = RULES.get(node.target)
+    found = rule_for(node.target)
     return found is not None and (found.applies is None or found.applies(node))
 
 

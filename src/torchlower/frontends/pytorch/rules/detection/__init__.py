@@ -1,0 +1,1 @@
+"""The operators of detection models. Each formula serves both torchvision and ONNX."""
