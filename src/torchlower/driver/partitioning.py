@@ -43,7 +43,7 @@ def partitioned(program: Program, options: CompileOptions, compile_whole: Compil
         raise LoweringError(list(problems.values()), "partition")
     while True:
         try:
-            return _in_pieces(program, options, reasons, compile_whole) if reasons else compile_whole(program, options)
+            return in_pieces(program, options, reasons, compile_whole) if reasons else compile_whole(program, options)
         except LoweringError as error:
             refused = {node: why for node, why in _blamed(program.graph, error).items() if node not in reasons}
             if not (refused and options.fallback):
@@ -113,7 +113,7 @@ def _schedule(program: Program, reasons: Reasons, first: bool) -> list[tuple[boo
     return [(bool(first ^ number % 2), runs[number]) for number in sorted(runs)]
 
 
-def _in_pieces(program: Program, options: CompileOptions, reasons: Reasons, compile_whole: Compile) -> CompiledFunction:
+def in_pieces(program: Program, options: CompileOptions, reasons: Reasons, compile_whole: Compile) -> CompiledFunction:
     def on_fallback(piece: Program) -> CompiledFunction:
         engine = str(options.fallback)
         others = replace(

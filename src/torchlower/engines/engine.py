@@ -53,6 +53,7 @@ class Code:
     graph: Any = None  # the `Graph`, for an engine that takes the IR
     entry: str = "main"  # the function's name in the text
     weights: Sequence[np.ndarray] = ()
+    parameters: Sequence[str] = ()  # the leading `arguments` that the text reads as named parameters, and does not take
     options: CompileOptions = field(default_factory=CompileOptions)
     resident: int = 0  # how many leading `arguments` are the same tensors from call to call
     donated: Mapping[int, int] = field(default_factory=dict)  # one of those -> the result that may take its memory
@@ -89,6 +90,8 @@ class Engine:
     devices: ClassVar[tuple[str, ...]] = ("cpu",)
     shards: ClassVar[bool] = False  # if so, it has `mesh` and `plan`
     raises_assertions: ClassVar[bool] = False  # whether one that fails in the text raises `ArgumentError`
+    named_parameters: ClassVar[bool] = False  # whether it gives the text its `Code.parameters`
+    takes_custom_calls: ClassVar[bool] = True  # if not, a program is divided at each one that has a handler
     writes_atomically: ClassVar[bool] = (
         False  # whether it updates all donated arguments in one call that Ctrl-C cannot split
     )

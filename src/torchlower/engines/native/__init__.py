@@ -17,6 +17,7 @@ class Native(Engine):
     raises_assertions = True
     writes_atomically = True
     copies_constants = True
+    takes_custom_calls = False
     preference = 30
 
     def __init__(self, cpu: str | None = None) -> None:
