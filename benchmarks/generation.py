@@ -31,7 +31,7 @@ def _start_and_memory(quantize):
 
 
 @torch.no_grad()
-def _divergence(model, quantize):
+def divergence(model, quantize):
     tokens = AutoTokenizer.from_pretrained(SMOL)(_PROSE.read_text(), return_tensors="pt").input_ids
     exact, ours = (each(tokens).logits[0].log_softmax(-1) for each in (model, torchlower.generator(model, quantize)))
     return torch.nn.functional.kl_div(ours, exact, log_target=True, reduction="batchmean").item()
@@ -44,7 +44,7 @@ def _widths():
         files = [path.stat().st_size for path in gguf_files(model, folder).values()]
     for quantize, size in zip((None, "int8", "int4"), files, strict=True):
         seconds, memory = in_fresh_process(_start_and_memory, quantize)
-        cells = f"{seconds:.1f}", f"{memory / 1e6:.0f}", f"{size / 1e6:.0f}", f"{_divergence(model, quantize):.4f}"
+        cells = f"{seconds:.1f}", f"{memory / 1e6:.0f}", f"{size / 1e6:.0f}", f"{divergence(model, quantize):.4f}"
         print_row(quantize or "f32", *cells)
 
 

@@ -37,6 +37,11 @@ def on_the_grid(rows, depth):
     return steps * np.repeat(2.0 ** rng.integers(-9, -4, steps[:, ::32].shape), 32, 1)[:, :depth].astype(np.float32)
 
 
+def without_factors(weights, bits):
+    """A factor for each input would push the rows off the grid."""
+    return round_groups(weights, bits)._replace(factors=None)
+
+
 def check(graph, cpu, kernel, *calls, tolerance=1e-5):
     compiled = build(graph, cpu, isolated=True)
     assert f"  {kernel}" in compiled.explain()
@@ -53,7 +58,7 @@ def rounded_linear(bits, depth=100, columns=71):
     graph = trace(
         lambda x: ops.dot_general(x, ops.constant(weights), ([1], [1])) + 1, [TensorType((N, depth), DType.F32)]
     )
-    return quantize_weights(graph, bits, round_groups)
+    return quantize_weights(graph, bits, without_factors)
 
 
 @every_level
@@ -147,7 +152,7 @@ def test_each_expert_meets_its_own_rows(bits, cpu):
     ends = [[0, 0, 0, 1, 1], [0, 1, 1, 1, 2], [3, 3, 500, 503, 510], [0, 0, 0, 0, 4]]
     calls = [[on_the_grid(rows, 64), np.array(each, np.int32)] for rows, each in zip((1, 2, 515, 4), ends, strict=True)]
     check(
-        quantize_weights(graph, bits, round_groups) if bits else graph,
+        quantize_weights(graph, bits, without_factors) if bits else graph,
         cpu,
         "int4 product" if bits else "grouped",
         *calls,
