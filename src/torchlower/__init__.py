@@ -2,9 +2,10 @@
 
 from torchlower import extend
 from torchlower.api import compile, lower
+from torchlower.building import build, load
 from torchlower.diagnostics.check import CheckReport, check
 from torchlower.diagnostics.reports import reporter as _reporter  # noqa: F401  (it registers itself)
-from torchlower.driver.module import Module, load
+from torchlower.driver.module import Module
 from torchlower.errors import ArgumentError, LoadError, LoweringError
 from torchlower.frontends.pytorch.capture.quantized import integer_core
 from torchlower.generation import generator
@@ -21,6 +22,7 @@ __all__ = [
     "Module",
     "Sharding",
     "Signature",
+    "build",
     "check",
     "compile",
     "extend",

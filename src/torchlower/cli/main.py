@@ -8,6 +8,7 @@ import click
 from torch.export import ExportedProgram
 
 from torchlower import api
+from torchlower.cli.build import build
 from torchlower.cli.conform import conform
 from torchlower.cli.console import EngineName, Group, working
 from torchlower.cli.generate import generate
@@ -34,6 +35,7 @@ def main() -> None:
 
 main.add_command(lower)
 main.add_command(run)
+main.add_command(build)
 main.add_command(generate)
 main.add_command(conform)
 

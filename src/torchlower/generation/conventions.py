@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torchlower.errors import ArgumentError
+from torchlower.errors import ArgumentError, LoweringError
 
 CACHE_NAMES = ("cache", "past_key_values")  # the present one, and that of earlier versions
 ENCODED = "encoder_outputs"
@@ -79,6 +79,18 @@ class Conventions:
         length = max(count, 2) + max(tensors[self.mask].shape[1] - count, 2)
         example = {name: at_least(x, 2, 2) for name, x in tensors.items()}
         return example | {self.mask: at_least(tensors[self.mask], 2, length)}
+
+
+def prefill_parameters(model: Any) -> list[str]:
+    return [model.main_input_name, *["decoder_input_ids"] * model.config.is_encoder_decoder, "attention_mask"]
+
+
+def examples_by_name(model: Any, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    order = prefill_parameters(model)
+    given = dict(zip(order, (args,) if isinstance(args, torch.Tensor) else args or (), strict=False), **kwargs)
+    if unknown := given.keys() - set(order):
+        raise LoweringError(f"prefill takes {', '.join(order)} and no '{min(unknown)}'", "options")
+    return given
 
 
 def at_least(x: torch.Tensor, *sizes: int) -> torch.Tensor:

@@ -13,7 +13,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from torchlower.errors import LoweringError
 from torchlower.frontends.pytorch.capture.recorder import TRACING_LOCK
 from torchlower.generation.cache import cache_of, with_buffered_layers
-from torchlower.generation.conventions import ENCODED, KEPT, Conventions
+from torchlower.generation.conventions import ENCODED, KEPT, Conventions, examples_by_name, prefill_parameters
 
 _USUAL_CAPACITY, _USUAL_PROMPT = 1024, 8
 
@@ -145,10 +145,7 @@ def functions_of(
         raise LoweringError(
             f"max_length must be from 3 to the model's limit of {names.limit}, not {capacity!r}", "options"
         )
-    order = [model.main_input_name, *([names.tokens] if names.prefix else []), "attention_mask"]
-    given = dict(zip(order, (args,) if isinstance(args, torch.Tensor) else args or (), strict=False)) | given
-    if unknown := given.keys() - set(order):
-        raise LoweringError(f"prefill takes {', '.join(order)} and no '{min(unknown)}'", "options")
+    order, given = prefill_parameters(model), examples_by_name(model, args, given)
     if order[0] not in given:
         if order[0] != "input_ids":
             raise LoweringError(f"this model needs an example of its '{order[0]}'", "options")

@@ -14,7 +14,7 @@ from torchlower.generation.compiled import CompiledCall, CompiledStep, Tensors, 
 from torchlower.generation.conventions import CACHE_NAMES, ENCODED, FROM_ENCODER, KEPT, Conventions, at_least
 from torchlower.generation.prefix import LastText
 from torchlower.generation.step import Step
-from torchlower.generation.tracing import trace_call, trace_step
+from torchlower.generation.tracing import Call, DecoderCall, traced
 from torchlower.options import CompileOptions
 from torchlower.tensors import CPU
 
@@ -58,7 +58,7 @@ class Runner:
         tensors, constants = tensors_and_constants(inputs)
 
         def compile(example: Tensors) -> CompiledCall:
-            return CompiledCall(trace_call(self.model.get_encoder(), example, constants, self.options), self.options)
+            return CompiledCall(traced(Call(self.model.get_encoder(), constants), example, self.options), self.options)
 
         def general(given: Tensors) -> Tensors:
             return {name: at_least(x, 2, 2 if "input_ids" in given else 1) for name, x in given.items()}
@@ -97,7 +97,8 @@ class Runner:
         tensors, constants = tensors_and_constants(inputs)
 
         def compile(example: Tensors) -> CompiledStep:
-            return CompiledStep(trace_step(self.model, names, layers, example, constants, self.options), self.options)
+            call = DecoderCall(self.model, constants, names, layers)
+            return CompiledStep(traced(call, example, self.options), self.options)
 
         def compiled_for(given: Tensors) -> CompiledStep:
             with self._lock:

@@ -56,41 +56,45 @@ class _TracedLayer(DynamicLayer):
         return self.keys, self.values
 
 
-class _Call(torch.nn.Module):
+class Call(torch.nn.Module):
     """Calls a module by keywords, and gives the fields of its output."""
 
-    def __init__(self, model: torch.nn.Module, constants: Mapping[str, Any], kinds: list[type]) -> None:
+    def __init__(self, model: torch.nn.Module, constants: Mapping[str, Any]) -> None:
         super().__init__()
-        self.model, self._constants, self._note_kind = model, constants, kinds.append
+        kinds: list[type] = []  # a trace would undo a change to an attribute
+        self.model, self._constants, self._note_kind, self.output_kind = model, constants, kinds.append, kinds.pop
 
     def forward(self, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
         shorten_this_export()
         output = self.model(**self._constants, **self.arguments(tensors), return_dict=True)
         self._note_kind(type(output))
-        return {name: x for name, x in output.items() if self.gives(name)}
+        return self.fields(output)
 
     def arguments(self, tensors: Mapping[str, torch.Tensor]) -> Mapping[str, Any]:
         return tensors
 
-    def gives(self, field: str) -> bool:
-        return True
+    def fields(self, output: Any) -> dict[str, Any]:
+        return dict(output.items())
 
 
-class _Step(_Call):
-    conventions: Conventions
-    layers: int
+class DecoderCall(Call):
+    """In its graph, what each layer puts in its cache is marked."""
+
+    def __init__(self, model: torch.nn.Module, constants: Mapping[str, Any], names: Conventions, layers: int) -> None:
+        super().__init__(model, constants)
+        self.conventions, self._layers = names, layers
 
     def arguments(self, tensors: Mapping[str, torch.Tensor]) -> Mapping[str, Any]:
         names, arguments = self.conventions, dict[str, Any](tensors)
         past = tensors[names.mask].shape[1] - names.new_tokens(tensors).shape[1]
-        cache = cache_of([_TracedLayer(number, past) for number in range(self.layers)])
+        cache = cache_of([_TracedLayer(number, past) for number in range(self._layers)])
         if ENCODED in tensors:
-            cross = cache_of([_TracedLayer(number, 0, is_cross=True) for number in range(self.layers)])
+            cross = cache_of([_TracedLayer(number, 0, is_cross=True) for number in range(self._layers)])
             cache, arguments[ENCODED] = EncoderDecoderCache(cache, cross), BaseModelOutput(tensors[ENCODED])
         return {**arguments, names.cache: cache, "use_cache": True}
 
-    def gives(self, field: str) -> bool:
-        return field != self.conventions.cache and field not in FROM_ENCODER
+    def fields(self, output: Any) -> dict[str, Any]:
+        return {name: x for name, x in output.items() if name != self.conventions.cache and name not in FROM_ENCODER}
 
 
 @dataclass(frozen=True)
@@ -99,35 +103,15 @@ class Traced:
     output_kind: type
 
 
-def _traced(call: _Call, kinds: list[type], tensors: Mapping[str, torch.Tensor], options: CompileOptions) -> Traced:
+def traced(call: Call, tensors: Mapping[str, torch.Tensor], options: CompileOptions) -> Traced:
+    """Every size is dynamic, unless the model fixes it."""
     free = {name: dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO) for name, x in tensors.items()}
     with torch.inference_mode(False), torch.no_grad(), without_generated_code():
         program = capture(call, ({name: x.clone() for name, x in tensors.items()},), None, (free,))
     if written := [slot.name for slot in program.signature.results if slot.kind == "state"]:
         raise LoweringError(f"a generator keeps no state but the cache, and the model writes {written[0]}", "capture")
     with reporting(options, program):
-        return Traced(to_function(program, options), kinds[-1])
-
-
-def trace_call(
-    module: torch.nn.Module, tensors: Mapping[str, torch.Tensor], constants: Mapping[str, Any], options: CompileOptions
-) -> Traced:
-    kinds: list[type] = []
-    return _traced(_Call(module, constants, kinds), kinds, tensors, options)
-
-
-def trace_step(
-    model: torch.nn.Module,
-    conventions: Conventions,
-    layers: int,
-    tensors: Mapping[str, torch.Tensor],
-    constants: Mapping[str, Any],
-    options: CompileOptions,
-) -> Traced:
-    """In its graph, what each layer puts in its cache is marked."""
-    step = _Step(model, constants, kinds := list[type]())
-    step.conventions, step.layers = conventions, layers
-    return _traced(step, kinds, tensors, options)
+        return Traced(to_function(program, options), call.output_kind())
 
 
 def _marks(graph: Graph, is_cross: bool) -> list[Node]:

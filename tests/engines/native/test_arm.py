@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.engines.native.test_quantized import N, on_the_grid, rounded_linear
 from torchlower.diagnostics.conformance.primitive_cases import CASES
 from torchlower.driver.frontend import capture, to_function
 from torchlower.engines.native import legalize
@@ -14,7 +15,7 @@ from torchlower.engines.native.codegen.language import Module
 from torchlower.engines.native.planning.context import Liberties
 from torchlower.engines.native.planning.program import plan
 from torchlower.engines.native.processor import describe
-from torchlower.engines.native.runtime import entry, jit, library
+from torchlower.engines.native.runtime import entry, jit, library, pool
 from torchlower.engines.native.runtime.executable import store_constants
 from torchlower.ir import DType, TensorType, ops
 from torchlower.ir.builder import trace
@@ -22,6 +23,7 @@ from torchlower.ir.composites.attention import attention, attention_backward
 from torchlower.ir.composites.convolution import conv_kernel_gradient
 from torchlower.ir.interpreter import interpret
 from torchlower.passes.pipeline import run_pipeline
+from torchlower.passes.specialize import specialize
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64-static"
 pytestmark = [
@@ -45,8 +47,8 @@ int main(int count, char **arguments) {
 """
 
 
-def run_on_arm(graph, inputs, folder):
-    processor, types = describe("armv8-a"), [result.type for result in graph.results]
+def run_on_arm(graph, inputs, folder, cpu="armv8-a"):
+    processor, types = describe(cpu), [result.type for result in graph.results]
     graph, module = (
         legalize.complex_as_pairs(run_pipeline(legalize.pipeline(processor=processor), graph)),
         Module(processor),
@@ -61,7 +63,7 @@ def run_on_arm(graph, inputs, folder):
     )
 
     parts = {library.CONSTANTS: store_constants(writer.constants, writer.offsets, interface.constant_bytes).tobytes()}
-    parts[library.WORKSPACE] = bytes(8 * library.WORKSPACE_WORDS)
+    parts[library.WORKSPACE], parts[library.POOL] = bytes(8 * library.WORKSPACE_WORDS), bytes(8 * pool.POOL_WORDS)
     parts |= dict(enumerate((array.tobytes() for array in inputs), library.FIRST_INPUT))
     parts |= {
         result.slot: bytes(type.numel * type.dtype.numpy.itemsize)
@@ -104,6 +106,15 @@ def test_every_template(tmp_path):
     model, x = Mixture().eval(), torch.randn(2, 3, 18, 22)
     (result,) = run_on_arm(to_function(capture(model, (x,))).graph, [x.numpy()], tmp_path)
     np.testing.assert_allclose(result, model(x).detach(), atol=5e-5)
+
+
+@pytest.mark.parametrize("cpu", ["armv8-a", "armv8.4-a"])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_integer_products(bits, cpu, tmp_path):
+    for rows in (1, 19):
+        graph, x = specialize(rounded_linear(bits), {N: rows}), on_the_grid(rows, 100)
+        (expected,) = interpret(graph, [x])
+        np.testing.assert_allclose(run_on_arm(graph, [x], tmp_path, cpu)[0], expected, atol=1e-5 * abs(expected).max())
 
 
 def test_every_template_of_a_backward_pass(tmp_path):

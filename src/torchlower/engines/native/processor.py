@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,6 +18,7 @@ _LEVELS = {
     "x86-64-v2": ("x86_64", "x86-64-v2", _V2),
     "x86-64-v3": ("x86_64", "x86-64-v3", _V3),
     "x86-64-v4": ("x86_64", "x86-64-v4", _V4),
+    "aarch64": ("aarch64", "generic", {"neon"}),
     "armv8-a": ("aarch64", "generic", {"neon"}),
     "armv8.4-a": ("aarch64", "generic", {"neon", "dotprod"}),
 }
@@ -26,11 +28,12 @@ _USUAL_CACHE = 512 << 10
 @dataclass(frozen=True)
 class Processor:
     triple: str
-    cpu: str  # LLVM's name, for its scheduler
+    cpu: str  # LLVM's name, which implies instructions and timings
     features: frozenset[str]
     missing: frozenset[str]  # what `cpu` would imply, but a hypervisor hides
     cache_bytes: int  # of the second level, for each core
     cores: int
+    tuned_for: str = ""  # LLVM's name for another processor, whose timings to assume
 
     @property
     def architecture(self) -> str:
@@ -66,6 +69,12 @@ class Processor:
     def without_matrix_unit(self) -> "Processor":
         gone = {name for name in self.features if name.startswith("amx")}
         return replace(self, features=self.features - gone, missing=self.missing | gone)
+
+    def limited_to(self, features: Collection[str]) -> "Processor":
+        """With no instruction beyond its architecture's first ones and those of `features` that it has."""
+        plainest = "x86-64" if self.architecture == "x86_64" else "generic"
+        kept = self.features.intersection(features)
+        return replace(self, cpu=plainest, features=kept, missing=frozenset(), tuned_for=self.cpu)
 
     @property
     def runs_here(self) -> bool:

@@ -115,12 +115,13 @@ class EntryWriter:
         self._scratch = [buffer for buffer in buffers if buffer.role is Role.SCRATCH]
         self._sizes = [step.units for step in steps if isinstance(step, Launch)]
 
-    def write(self) -> Interface:
+    def write(self, suffix: str = "") -> Interface:
+        """The suffix sets the names of the entry points apart from another program's."""
         with Function(self._module, "measure", 1) as measure:
             self._frame = Pointer.at(measure.parameters[0])
             self._solve_symbols()
             self._give_dimensions(allocated=False)
-        self._module.add(measure, exported_as=MEASURE)
+        self._module.add(measure, exported_as=MEASURE + suffix)
         with Function(self._module, "steps", 1) as steps:
             self._frame = Pointer.at(steps.parameters[0])
             self._solve_symbols()
@@ -139,7 +140,7 @@ class EntryWriter:
                 with when(frame[STATUS].ne(0) | (slot not in given)):
                     _library(library.RELEASE, (frame + slot).address, frame[WORKSPACE])
             leave(frame[STATUS])
-        self._module.add(run, exported_as=RUN)
+        self._module.add(run, exported_as=RUN + suffix)
         symbols = {atom: slot for atom, slot in self._slots.items() if isinstance(atom, Atom)}
         observed = [entry[:2] for entry in self._observed]
         return Interface(

@@ -14,16 +14,13 @@ import torch
 
 from torchlower.engines.native.algebra.buffers import Buffer
 from torchlower.engines.native.codegen.language import Module
-from torchlower.engines.native.legalize import complex_as_pairs
-from torchlower.engines.native.planning.context import Liberties
-from torchlower.engines.native.planning.program import plan
 from torchlower.engines.native.processor import Processor
 from torchlower.engines.native.runtime import entry, jit, library
+from torchlower.engines.native.runtime.compiling import planned, wants_matrix_unit
 from torchlower.engines.native.runtime.peak import peak_flops
 from torchlower.engines.profile import KernelTime, Profile
 from torchlower.errors import ArgumentError
-from torchlower.ir import DType, Graph
-from torchlower.passes.exactness import exact_convolutions, is_convolution
+from torchlower.ir import Graph
 from torchlower.tensors import CPU, TORCH_DTYPES
 
 _HUGE_PAGE = 2 << 20
@@ -77,6 +74,10 @@ def store_constants(buffers: Sequence[Buffer], offsets: Sequence[int], size: int
     return memory[start:]
 
 
+def _may_use_matrix_unit() -> bool:
+    return bool(jit.function(jit.runtime()[library.ALLOW_MATRIX_UNIT], 0, returns=True)())
+
+
 class NativeExecutable:
     def __init__(
         self,
@@ -89,18 +90,10 @@ class NativeExecutable:
         tears_state: bool = False,
     ) -> None:
         types = [result.type for result in graph.results]
-        graph, bf16 = complex_as_pairs(graph), torch.get_float32_matmul_precision() == "medium"
-        has_bf16 = bf16 or any(x.dtype is DType.BF16 for node in graph.walk() for x in node.operands)
-        if not (
-            has_bf16
-            and processor.has_matrix_unit
-            and jit.function(jit.runtime()[library.ALLOW_MATRIX_UNIT], 0, returns=True)()
-        ):
+        if not (wants_matrix_unit(graph, processor) and _may_use_matrix_unit()):
             processor = processor.without_matrix_unit()
-        module, has_convolutions = Module(processor), any(map(is_convolution, graph.walk()))
-        liberties = Liberties(exact_convolutions(graph) if has_convolutions else (), winograd, bf16, tears_state)
-        program = plan(module, graph, donated, liberties)
-        writer = entry.EntryWriter(module, graph, program, isolated)
+        module = Module(processor)
+        writer = planned(module, graph, donated, winograd=winograd, tears_state=tears_state, isolated=isolated)
         self._interface = interface = writer.write()
         self._processor = processor
         self._code = jit.load(module, [entry.MEASURE, entry.RUN], jit.runtime())
@@ -135,7 +128,7 @@ class NativeExecutable:
 
     def _new_frame(self) -> Words:
         frame = Words(self._interface.frame_slots)
-        frame.words[library.CONSTANTS] = self._constants.ctypes.data
+        frame.words[library.CONSTANTS], frame.words[library.POOL] = self._constants.ctypes.data, jit.shared_pool()
         return frame
 
     def _call(self, frame: Words, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:

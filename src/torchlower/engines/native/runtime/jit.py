@@ -6,6 +6,7 @@ import ctypes
 import functools
 import itertools
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -19,7 +20,7 @@ from llvmlite import binding
 from torchlower.engines.cache import cached, versions
 from torchlower.engines.native.codegen.language import Module
 from torchlower.engines.native.processor import host
-from torchlower.engines.native.runtime import library, llvm
+from torchlower.engines.native.runtime import library, llvm, pool
 
 _LINES_PER_PROCESS = 8000  # of LLVM IR; fewer compile in little more time than Python takes to start
 
@@ -35,8 +36,17 @@ def _target(module: Module) -> tuple[str, str, str]:
     return module.processor.triple, module.processor.cpu, _features(module)
 
 
-def object_code(module: Module) -> bytes:
-    return llvm.object_code(module.text(), *_target(module))
+def object_code(module: Module, prefix: str | None = None) -> bytes:
+    return llvm.object_code(module.text() if prefix is None else _private(module.text(), prefix), *_target(module))
+
+
+def renamed(text: str, prefix: str) -> str:
+    return text.replace("torchlower_", prefix)
+
+
+def _private(text: str, prefix: str) -> str:
+    """Renames and hides what a module exports, so that several programs can be linked into one."""
+    return renamed(re.sub(r"^define (?=\w+ @torchlower_)", "define hidden ", text, flags=re.MULTILINE), prefix)
 
 
 def _in_another_process(text: str, target: Sequence[str]) -> bytes | None:
@@ -54,8 +64,8 @@ def object_files(module: Module) -> list[bytes]:
     if count < 2 or not has_python:
         return [object_code(module)]
     (own, *others), target = module.parts(count), _target(module)
-    with ThreadPoolExecutor(len(others)) as pool:
-        codes = pool.map(_in_another_process, others, itertools.repeat(target))
+    with ThreadPoolExecutor(len(others)) as threads:
+        codes = threads.map(_in_another_process, others, itertools.repeat(target))
         first = llvm.object_code(own, *target)
         return [first, *(code or llvm.object_code(text, *target) for code, text in zip(codes, others, strict=True))]
 
@@ -99,6 +109,15 @@ def runtime() -> Mapping[str, int]:
     """The addresses of the library's functions. Its workers never end, so it is never unloaded, not even at exit."""
     loaded = load(library.library(host()), library.SYMBOLS)
     loaded.detach()
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=function(loaded[library.FORGET_WORKERS], 0))
     return {symbol: loaded[symbol] for symbol in library.SYMBOLS}
+
+
+@functools.cache
+def shared_pool() -> int:
+    """The address of the pool that all compiled functions use. It is never freed, for the same reason."""
+    allocate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(("calloc", ctypes.CDLL(None)))
+    address = allocate(1, 8 * pool.POOL_WORDS + pool.POOL_ALIGNMENT)
+    address += -address % pool.POOL_ALIGNMENT
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=functools.partial(function(runtime()[library.FORGET_WORKERS], 1), address))
+    return int(address)

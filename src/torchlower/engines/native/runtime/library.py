@@ -22,16 +22,15 @@ from torchlower.engines.native.processor import Processor
 from torchlower.engines.native.runtime import pool, system
 
 # The first slots of a frame.
-NOTHING, STATUS, TIMINGS, CONSTANTS, ARENA, WORKSPACE, THREAD_COUNT = range(7)
-FIRST_INPUT = 7
+NOTHING, STATUS, TIMINGS, CONSTANTS, POOL, ARENA, WORKSPACE, THREAD_COUNT, FIRST_INPUT = range(9)
 # The words of a step, which its parameters follow. The units are a slot and an addend, as each parameter is.
 _KERNEL, _LENGTH, _GRAIN, _UNITS, _PARAMETERS = 0, 1, 2, 3, 5
 TIMING_WORDS = 3  # for each step: its first start, its nanoseconds in all, and how often it ran
 WORKSPACE_WORDS, _ALLOCATE, _FREE = 4, 2, 3
 
-RUN_STEPS, RESERVE, RELEASE, FORGET_WORKERS, ALLOW_MATRIX_UNIT = SYMBOLS = [
-    f"torchlower_{name}" for name in ("run_steps", "reserve", "release", "forget_workers", "allow_matrix_unit")
-]
+_NAMES = "run_steps", "reserve", "release", "forget_workers", "end_workers", "allow_matrix_unit"
+SYMBOLS = [f"torchlower_{name}" for name in _NAMES]
+RUN_STEPS, RESERVE, RELEASE, FORGET_WORKERS, END_WORKERS, ALLOW_MATRIX_UNIT = SYMBOLS
 
 
 def step_words(kernel: str, grain: int, units: tuple[int, int], parameters: list[tuple[int, int]]) -> list[object]:
@@ -51,6 +50,7 @@ def _write_run_steps(module: Module) -> Function:
             parameters = (step + _PARAMETERS).address
             call(
                 module.helper(pool.write_in_parallel),
+                slots[POOL],
                 step[_KERNEL],
                 frame,
                 parameters,
@@ -98,7 +98,8 @@ def _write_allow_matrix_unit(module: Module) -> Function:
 
 def library(processor: Processor) -> Module:
     module = Module(processor)
-    writers = _write_run_steps, _write_reserve, _write_release, pool.write_forget_workers, _write_allow_matrix_unit
+    of_pool = pool.write_forget_workers, pool.write_end_workers
+    writers = _write_run_steps, _write_reserve, _write_release, *of_pool, _write_allow_matrix_unit
     for symbol, write in zip(SYMBOLS, writers, strict=True):
         module.add(write(module), exported_as=symbol)
     return module

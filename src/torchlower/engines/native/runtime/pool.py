@@ -1,4 +1,4 @@
-"""The thread pool, in generated code. A process has one, and one step at a time uses it.
+"""The thread pool, in generated code. It starts as zeros, and one step at a time uses it.
 
 A step's units are cut into chunks, and each thread of the team is dealt a range of them. It takes from the front of
 its own range, and then from the back of the others'. The step ends when its chunks are done, not when every thread
@@ -38,19 +38,15 @@ _KERNEL, _FRAME, _PARAMETERS, _UNITS, _GRAIN = range(16, 21)
 _PENDING = 32
 _SEATS = 48
 # A seat's words. A range is packed as the size of the team, its first chunk and its end.
-_RANGE, _IS_ASLEEP, _HANDLE, _SLEEPER = 0, 16, 17, 32
+_RANGE, _SLEEPER = 0, 32
+_IS_ASLEEP, _MUST_END, _HANDLE, _POOL, _THREAD = range(16, 21)
 _SEAT_WORDS = _SLEEPER + system.SLEEPER_WORDS
-_POOL_WORDS = _SEATS + MOST_THREADS * _SEAT_WORDS
+POOL_WORDS, POOL_ALIGNMENT = _SEATS + MOST_THREADS * _SEAT_WORDS, 128
 _CHUNK_BITS = 24
 
 
-def _pool() -> Pointer:
-    current().module.declarations[f"@pool = internal global [{_POOL_WORDS} x i64] zeroinitializer, align 128"] = None
-    return Pointer(Val("@pool", I64), I64)
-
-
-def _seat(thread: Number) -> Pointer:
-    return _pool() + _SEATS + as_val(thread) * _SEAT_WORDS
+def _seat(pool: Pointer, thread: Number) -> Pointer:
+    return pool + _SEATS + as_val(thread) * _SEAT_WORDS
 
 
 def _observe(word: Pointer) -> Val:
@@ -80,20 +76,24 @@ def _has_work(seat: Pointer) -> Val:
     return first < end
 
 
+def _wake(seat: Pointer) -> None:
+    system.lock(seat + _SLEEPER)
+    _publish(seat + _IS_ASLEEP, 0)
+    system.unlock(seat + _SLEEPER)
+    system.wake(seat + _SLEEPER)
+
+
 def _write_work(module: Module) -> Function:
     """Wakes two more of the team, so that waking takes a time logarithmic in its size, and works until none is left."""
-    with Function(module, "work", 1) as function:
-        (thread,), pool = function.parameters, _pool()
-        team = _unpacked(_observe(_seat(thread) + _RANGE))[0]
+    with Function(module, "work", 2) as function:
+        pool, thread = Pointer.at(function.parameters[0]), function.parameters[1]
+        team = _unpacked(_observe(_seat(pool, thread) + _RANGE))[0]
         for other in loop(thread * 2 + 1, smaller(thread * 2 + 3, team)):
-            with when(_observe(_seat(other) + _IS_ASLEEP).ne(0)):
-                system.lock(_seat(other) + _SLEEPER)
-                _publish(_seat(other) + _IS_ASLEEP, 0)
-                system.unlock(_seat(other) + _SLEEPER)
-                system.wake(_seat(other) + _SLEEPER)
+            with when(_observe(_seat(pool, other) + _IS_ASLEEP).ne(0)):
+                _wake(_seat(pool, other))
         for distance in loop(team):
             word, is_own = (
-                _seat(select(thread + distance < team, thread + distance, thread + distance - team)) + _RANGE,
+                _seat(pool, select(thread + distance < team, thread + distance, thread + distance - team)) + _RANGE,
                 distance.eq(0),
             )
             with forever() as stop_if:
@@ -110,23 +110,24 @@ def _write_work(module: Module) -> Function:
 
 def _write_worker(module: Module) -> Function:
     with Function(module, "worker", 1, returns=True) as function:
-        (thread,) = function.parameters
-        seat = _seat(thread)
+        seat = Pointer.at(function.parameters[0])
         with forever():
-            call(module.helper(_write_work), thread)
+            call(module.helper(_write_work), seat[_POOL], seat[_THREAD])
             spins, deadline = Variable(0), Variable(0)
             with forever() as stop_if:
                 stop_if(_has_work(seat))
                 system.pause()
                 spins.set(spins.get() + 1)
                 with when((spins.get() % _SPINS_PER_LOOK).eq(0)):
+                    with when(_observe(seat + _MUST_END).ne(0)):
+                        leave(0)
                     now = system.nanoseconds()
                     deadline.set(select(deadline.get().eq(0), now + _SPIN_NANOSECONDS, deadline.get()))
                     with when(now > deadline.get()):
                         system.lock(seat + _SLEEPER)
                         _publish(seat + _IS_ASLEEP, 1)
                         _fence()
-                        with when(~_has_work(seat)):
+                        with when(~_has_work(seat) & _observe(seat + _MUST_END).eq(0)):
                             system.sleep(seat + _SLEEPER)
                         _publish(seat + _IS_ASLEEP, 0)
                         system.unlock(seat + _SLEEPER)
@@ -136,27 +137,30 @@ def _write_worker(module: Module) -> Function:
 
 def _write_muster(module: Module) -> Function:
     """Starts workers, and keeps them off the caller's core, where Linux would wake them to take turns with it."""
-    with Function(module, "muster", 1) as function:
-        (threads,), pool = function.parameters, _pool()
+    with Function(module, "muster", 2) as function:
+        pool, threads = Pointer.at(function.parameters[0]), function.parameters[1]
         cores, before = system.OtherCores(otherwise=MOST_THREADS), pool[_WORKERS]
         pool[_OTHER_CORES] = cores.count
         with forever() as stop_if:
             thread = pool[_WORKERS] + 1
             stop_if((thread >= threads) | (thread > cores.count))
-            (_seat(thread)).store(Val("zeroinitializer", I64, _SLEEPER))
-            system.prepare_sleeper(_seat(thread) + _SLEEPER)
-            stop_if(~system.start_thread(_seat(thread) + _HANDLE, module.helper(_write_worker), thread))
+            seat = _seat(pool, thread)
+            seat.store(Val("zeroinitializer", I64, _SLEEPER))
+            seat[_POOL], seat[_THREAD] = pool.address, thread
+            system.prepare_sleeper(seat + _SLEEPER)
+            stop_if(~system.start_thread(seat + _HANDLE, module.helper(_write_worker), seat.address))
             pool[_WORKERS] = thread
         with when((cores.count > 0) & (cores.signature.ne(pool[_SIGNATURE]) | before.ne(pool[_WORKERS]))):
             pool[_SIGNATURE] = cores.signature
             for thread in loop(1, pool[_WORKERS] + 1):
-                cores.confine(_seat(thread)[_HANDLE])
+                cores.confine(_seat(pool, thread)[_HANDLE])
     return function
 
 
 def write_in_parallel(module: Module) -> Function:
-    with Function(module, "in_parallel", 6) as function:
-        (kernel, frame, parameters, units, least, threads), pool = function.parameters, _pool()
+    with Function(module, "in_parallel", 7) as function:
+        pool = Pointer.at(function.parameters[0])
+        kernel, frame, parameters, units, least, threads = function.parameters[1:]
         is_shared = Variable((units > least) & (threads > 1))
         with when(is_shared.get()):
             is_shared.set(_exchange(pool + _IS_TAKEN, 0, 1))
@@ -165,8 +169,8 @@ def write_in_parallel(module: Module) -> Function:
                 call(kernel, frame, parameters, 0, units, 0)
             leave()
         is_short = pool[_WORKERS] < smaller(threads - 1, larger(pool[_OTHER_CORES], 1))
-        with when(is_short | _observe(_seat(1) + _IS_ASLEEP).ne(0)):
-            call(module.helper(_write_muster), smaller(threads, MOST_THREADS))
+        with when(is_short | _observe(_seat(pool, 1) + _IS_ASLEEP).ne(0)):
+            call(module.helper(_write_muster), pool.address, smaller(threads, MOST_THREADS))
         grain = larger(least, (units >> (_CHUNK_BITS - 1)) + 1)
         chunks = (units + grain - 1) // grain
         team = smaller(smaller(threads, chunks), smaller(pool[_WORKERS], pool[_OTHER_CORES]) + 1)
@@ -180,9 +184,9 @@ def write_in_parallel(module: Module) -> Function:
         _publish(pool + _PENDING, chunks)
         for thread in loop(team):
             first, end = thread * chunks // team, (thread + 1) * chunks // team
-            _publish(_seat(thread) + _RANGE, (team << 2 * _CHUNK_BITS) | (first << _CHUNK_BITS) | end)
+            _publish(_seat(pool, thread) + _RANGE, (team << 2 * _CHUNK_BITS) | (first << _CHUNK_BITS) | end)
         _fence()
-        call(module.helper(_write_work), 0)
+        call(module.helper(_write_work), pool.address, 0)
         spins = Variable(0)
         with forever() as stop_if:
             stop_if(_observe(pool + _PENDING).eq(0))
@@ -196,7 +200,20 @@ def write_in_parallel(module: Module) -> Function:
 
 def write_forget_workers(module: Module) -> Function:
     """For the child of a fork, which has none of its parent's threads."""
-    with Function(module, "forget_workers", 0) as function:
-        for word in loop(_SEATS + (_pool()[_WORKERS] + 1) * _SEAT_WORDS):
-            _pool()[word] = 0
+    with Function(module, "forget_workers", 1) as function:
+        pool = Pointer.at(function.parameters[0])
+        for word in loop(_SEATS + (pool[_WORKERS] + 1) * _SEAT_WORDS):
+            pool[word] = 0
+    return function
+
+
+def write_end_workers(module: Module) -> Function:
+    """Waits until they have ended. No step may be running, and none may follow."""
+    with Function(module, "end_workers", 1) as function:
+        pool = Pointer.at(function.parameters[0])
+        for thread in loop(1, pool[_WORKERS] + 1):
+            _publish(_seat(pool, thread) + _MUST_END, 1)
+            _wake(_seat(pool, thread))
+        for thread in loop(1, pool[_WORKERS] + 1):
+            system.join_thread(_seat(pool, thread)[_HANDLE])
     return function

@@ -87,6 +87,10 @@ def start_thread(handle: Pointer, function: str, argument: Number) -> Val:
     return _libc("pthread_create", handle, 0, Val(f"ptrtoint (ptr @{function} to i64)", I64), argument).eq(0)
 
 
+def join_thread(handle: Val) -> None:
+    _libc("pthread_join", handle, 0)
+
+
 def prepare_sleeper(sleeper: Pointer) -> None:
     _libc("pthread_mutex_init", sleeper, 0)
     _libc("pthread_cond_init", sleeper + _CONDITION, 0)

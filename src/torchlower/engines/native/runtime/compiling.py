@@ -1,0 +1,39 @@
+"""From a legal graph to its kernels, whether they are to run in this process or to be linked into a library."""
+
+from collections.abc import Mapping
+
+import torch
+
+from torchlower.engines.native.codegen.language import Module
+from torchlower.engines.native.legalize import complex_as_pairs
+from torchlower.engines.native.planning.context import Liberties
+from torchlower.engines.native.planning.program import plan
+from torchlower.engines.native.processor import Processor
+from torchlower.engines.native.runtime.entry import EntryWriter
+from torchlower.ir import DType, Graph
+from torchlower.passes.exactness import exact_convolutions, is_convolution
+
+
+def _allows_bf16() -> bool:
+    return bool(torch.get_float32_matmul_precision() == "medium")
+
+
+def wants_matrix_unit(graph: Graph, processor: Processor) -> bool:
+    operands = (x for node in graph.walk() for x in node.operands)
+    return processor.has_matrix_unit and (_allows_bf16() or any(x.dtype is DType.BF16 for x in operands))
+
+
+def planned(
+    module: Module,
+    graph: Graph,
+    donated: Mapping[int, int],
+    *,
+    winograd: bool,
+    tears_state: bool = False,
+    isolated: bool = False,
+) -> EntryWriter:
+    """Adds the kernels to `module`. What it gives will add the entry points."""
+    graph = complex_as_pairs(graph)
+    exact = exact_convolutions(graph) if any(map(is_convolution, graph.walk())) else ()
+    program = plan(module, graph, donated, Liberties(exact, winograd, _allows_bf16(), tears_state))
+    return EntryWriter(module, graph, program, isolated)
