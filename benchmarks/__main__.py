@@ -1,6 +1,7 @@
 """Runs the benchmarks, prints their tables as Markdown, and plots the ratios."""
 
 import importlib
+import os
 from pathlib import Path
 
 import click
@@ -14,11 +15,13 @@ SECTIONS = (
     "trainer",
     "llama_cpp",
     "generation",
+    "built",
     "start",
     "overhead",
     "lowering",
     "linalg",
 )
+_NEED_LLAMA_CPP = ("llama_cpp", "generation")
 
 
 @click.command(help=__doc__)
@@ -28,6 +31,9 @@ SECTIONS = (
 def main(sections, models, path):
     results = {}
     for section in sections or SECTIONS:
+        if section in _NEED_LLAMA_CPP and "LLAMA_CPP" not in os.environ:
+            print(f"\nSkipping {section}: set LLAMA_CPP to a folder with llama-bench and llama-quantize.")
+            continue
         names = models or (list(workloads.SIZES) if section == "inference" else workloads.CLASSIC)
         results[section] = importlib.import_module(f"benchmarks.{section}").run(names)
     if any(results.values()):

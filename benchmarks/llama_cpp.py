@@ -1,4 +1,7 @@
-"""Generation against `llama-bench`, on the same shapes, threads and bits. `LLAMA_CPP` names its folder."""
+"""Generation against `llama-bench`, on the same shapes, threads and bits. `LLAMA_CPP` names its folder.
+
+Build it for this processor (GGML_NATIVE=ON), since a build without AVX is several times slower.
+"""
 
 import itertools
 import json
@@ -37,8 +40,6 @@ MODELS = {"SmolLM2-135M": smol, "Wide, 430M": wide}
 
 
 def program(name):
-    if "LLAMA_CPP" not in os.environ:
-        raise SystemExit("set LLAMA_CPP to a folder with llama-bench and llama-quantize, built for this processor")
     return Path(os.environ["LLAMA_CPP"], name)
 
 

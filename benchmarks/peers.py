@@ -24,7 +24,7 @@ def inductor(model, args, label):
     return functools.partial(compiled, *args)
 
 
-def _exported(model, args, label):
+def exported(model, args, label):
     path = EXPORTS / f"{label.replace(' ', '-')}.onnx"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -40,7 +40,7 @@ def onnxruntime(model, args, label):
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
-    session = ort.InferenceSession(_exported(model, args, label), options, ["CPUExecutionProvider"])
+    session = ort.InferenceSession(exported(model, args, label), options, ["CPUExecutionProvider"])
     feeds = {each.name: x.numpy() for each, x in zip(session.get_inputs(), args, strict=True)}
     return lambda: torch.from_numpy(session.run(None, feeds)[0])
 
@@ -55,7 +55,7 @@ def openvino(model, args, label, precision="f32"):
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "ENABLE_CPU_PINNING": False,  # or it would leave the main thread on one core for the other sides
     }
-    request = ov.Core().compile_model(_exported(model, args, label), "CPU", settings).create_infer_request()
+    request = ov.Core().compile_model(exported(model, args, label), "CPU", settings).create_infer_request()
     arrays = [x.numpy() for x in args]
     return lambda: torch.from_numpy(request.infer(arrays, share_inputs=True, share_outputs=True)[0])
 
