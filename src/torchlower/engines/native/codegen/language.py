@@ -73,6 +73,7 @@ class Module:
             lengths[owners[-1]] += len(text)
         bits, linkage = self.processor.vector_bytes * 8, "internal " if count == 1 else "hidden "
         attributes = f'nounwind "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
+        attributes += f' "tune-cpu"="{self.processor.tuned_for}"' if self.processor.tuned_for else ""
         header = [f'target triple = "{self.processor.triple}"', f"attributes #0 = {{ {attributes} }}"]
 
         def part(number: int) -> Iterator[str]:
