@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from torchlower.collector import collecting_rarely
 from torchlower.distributed.capturing import capture_to_lower, capture_to_run
@@ -13,6 +13,7 @@ from torchlower.driver.module import Module
 from torchlower.driver.options import options_to_lower, options_to_run
 from torchlower.driver.programs import make_callable, make_module
 from torchlower.errors import LoweringError
+from torchlower.frontends.onnx import is_onnx, require_onnx
 from torchlower.frontends.pytorch.capture.program import Weights
 from torchlower.frontends.pytorch.capture.recorder import TRACING_LOCK
 from torchlower.frontends.pytorch.capture.sharing import share_tensors
@@ -41,7 +42,7 @@ def lower(
     outline: bool = False,
     quantized_types: bool = False,
 ) -> Module:
-    """Lowers a module, a function, an exported program, a dict of them by name, or a generator, to portable MLIR."""
+    """Lowers a module, a function, an exported program, an ONNX model, a dict of those, or a generator, to MLIR."""
     options = options_to_lower(
         target,
         keep=keep,
@@ -60,6 +61,7 @@ def lower(
             raise LoweringError("a generator cannot be sharded", "options")
         return make_module(*capture_generator(model, args, kwargs, dynamic_shapes, weights, options))
     models = model if isinstance(model, Mapping) else {"main": model}
+    _refuse_sharded_onnx(models.values(), sharding)
     for each in models.values() if weights == "inline" else ():
         check_model(each)
     if sharding is not None:
@@ -101,6 +103,12 @@ def compile(
         check_indices=check_indices,
         quantize=quantize,
     )
+    if is_onnx(model):
+        _refuse_sharded_onnx([model], sharding)
+        require_onnx()
+        from torchlower.driver.onnx_function import OnnxFunction
+
+        return cast(CompiledFunction, OnnxFunction(model, args, kwargs, dynamic_shapes, options))
     if sharding is None:
         program = capture(model, args, kwargs, dynamic_shapes)
     else:
@@ -110,3 +118,8 @@ def compile(
     with TRACING_LOCK:
         function.likeness = Likeness.of(model)
     return function
+
+
+def _refuse_sharded_onnx(models: Iterable[Any], sharding: Sharding | None) -> None:
+    if sharding is not None and any(map(is_onnx, models)):
+        raise LoweringError("an ONNX model cannot be sharded", "options")

@@ -1,16 +1,21 @@
 """The names of torch-mlir's `compiler_utils`."""
 
 import enum
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
 
 from torchlower.driver.module import Module
-from torchlower.driver.torch_mlir_pipelines import PASS_OF_TARGET, Pass, parse_pipeline, run_passes
+from torchlower.driver.torch_mlir_passes import PASS_OF_TARGET, Pass, parse_pipeline
+from torchlower.driver.torch_mlir_pipelines import run_passes
 from torchlower.errors import LoweringError
 from torchlower.targets.target import get_target
 
 __all__ = [
     "BackendLoweringOptions",
     "OutputType",
+    "TensorPlaceholder",
     "TorchMlirCompilerError",
     "lower_mlir_module",
     "run_pipeline_with_repro_report",
@@ -45,6 +50,23 @@ class OutputType(enum.Enum):
 @dataclass
 class BackendLoweringOptions:
     allow_non_finites: bool = True  # if not, each infinite constant becomes the nearest finite number
+    plain: bool = False  # textbook MLIR, with no engine's workarounds
+    outline: bool = False  # repeated layers are one function
+
+
+@dataclass
+class TensorPlaceholder:
+    """An argument's shape and element type. A size of -1 is dynamic."""
+
+    shape: Sequence[int]
+    dtype: torch.dtype
+    example: torch.Tensor | None = field(default=None, repr=False, compare=False)
+
+    @staticmethod
+    def like(tensor: torch.Tensor, dynamic_axes: Sequence[int] | None = None) -> "TensorPlaceholder":
+        axes = range(tensor.ndim)
+        dynamic = {axes[axis] for axis in dynamic_axes or ()}
+        return TensorPlaceholder([-1 if axis in dynamic else tensor.shape[axis] for axis in axes], tensor.dtype, tensor)
 
 
 def show_stage(module: Module) -> None:
@@ -57,7 +79,7 @@ def run_pipeline_with_repro_report(
 ) -> None:
     """Lowers a Torch-dialect module in place. An error starts with `description`, and leaves the module unchanged."""
     try:
-        run_passes(module, parse_pipeline(pipeline), enable_ir_printing)
+        run_passes(module, parse_pipeline(pipeline), ["After"] * bool(enable_ir_printing))
     except LoweringError as error:
         error.description = description
         raise
@@ -74,8 +96,10 @@ def lower_mlir_module(
         show_stage(module)
     leaves_dialect = wanted is not OutputType.TORCH
     if leaves_dialect or module.target != wanted.value:
-        finite = leaves_dialect and backend_options is not None and not backend_options.allow_non_finites
-        run_passes(module, [Pass(PASS_OF_TARGET[wanted.value], {"allow-non-finites": "false"} if finite else {})])
+        given = backend_options or BackendLoweringOptions()
+        flags = {"allow-non-finites=false": not given.allow_non_finites, "plain": given.plain, "outline": given.outline}
+        spelt = " ".join(flag for flag, is_set in flags.items() if is_set and leaves_dialect)
+        run_passes(module, [Pass(PASS_OF_TARGET[wanted.value], spelt)])
         if verbose:
             show_stage(module)
     return module

@@ -5,6 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 IR = "ir"  # in place of a target's name, for an engine that takes the IR and no text
+# The options that a target must declare that it obeys, as the user writes them.
+TEXT_OPTIONS = {
+    "plain": "plain=True",
+    "outline": "outline=True",
+    "quantized_types": "quantized_types=True",
+    "named_parameters": 'weights="parameters"',
+}
 
 Decompositions: TypeAlias = Mapping[Any, Callable[..., Any]]
 MeshAxes: TypeAlias = tuple[tuple[str, int], ...]  # the name and size of each axis of a mesh of devices

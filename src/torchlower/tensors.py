@@ -10,7 +10,7 @@ from torchlower.ir.types import integer_type
 CPU = torch.device("cpu")
 TORCH_DTYPES = {dtype: getattr(torch, dtype.value) for dtype in DType}
 _IR_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
-_NOT_IN_NUMPY = {dtype for dtype in DType if dtype is DType.BF16 or (dtype.is_float and dtype.bits == 8)}
+_NOT_IN_NUMPY = {dtype for dtype in DType if dtype in (DType.BF16, DType.F4X2) or (dtype.is_float and dtype.bits == 8)}
 
 
 def ir_dtype(dtype: torch.dtype) -> DType:

@@ -38,6 +38,9 @@ def _check_function(function: Function) -> None:
     signature = function.signature
     if signature.device.type != "cpu":
         raise LoweringError(f"a built model runs on the CPU, but this one is on {signature.device}", "options")
+    for slot in (*signature.arguments, *signature.results):
+        if slot.type.dtype.carrier is not slot.type.dtype:
+            raise LoweringError(f"C has no type for '{slot.name}', which is {slot.type}; view it as bytes", "capture")
     if signature.outputs.value is WithEdits:
         reason = "the function changes a container among its arguments, which C cannot do; return the new values"
         raise LoweringError(reason, "capture")

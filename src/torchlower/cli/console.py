@@ -14,7 +14,7 @@ from torchlower.engines.engine import engine_names
 from torchlower.errors import ArgumentError, LoadError, LoweringError, MissingExtraError
 
 
-class Group(click.Group):
+class Command(click.Command):
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)
@@ -23,6 +23,10 @@ class Group(click.Group):
             raise click.exceptions.Exit(141) from None
         except (LoweringError, ArgumentError, LoadError, MissingExtraError, OSError) as error:
             raise click.ClickException(str(error)) from error
+
+
+class Group(Command, click.Group):
+    pass
 
 
 class EngineName(click.Choice[str]):

@@ -16,6 +16,7 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 
 from torchlower.cli.models import Case
 from torchlower.errors import LoadError
+from torchlower.frontends.onnx import is_onnx
 from torchlower.ir import DType
 from torchlower.serialization.files import TensorFile
 from torchlower.tensors import TORCH_DTYPES, to_tensor
@@ -85,6 +86,8 @@ def with_inputs(case: Case, specs: Sequence[str], dynamic: Sequence[str]) -> Cas
     if specs:
         positional, named = read_inputs(specs)
         case = dataclasses.replace(case, args=tuple(positional), kwargs=named)
+    if is_onnx(case.model):
+        return dataclasses.replace(case, dynamic_shapes=dict(map(_fixed_dimension, dynamic)) or case.dynamic_shapes)
     if isinstance(case.model, ExportedProgram | Mapping):
         if dynamic:
             raise click.UsageError("an exported program's sizes are fixed; give dynamic_shapes to torch.export")
@@ -104,6 +107,18 @@ def with_inputs(case: Case, specs: Sequence[str], dynamic: Sequence[str]) -> Cas
     given = {**dict(zip(names, case.args, strict=False)), **case.kwargs}
     tensors = {name: value for name, value in given.items() if isinstance(value, torch.Tensor)}
     return dataclasses.replace(case, dynamic_shapes=_dynamic_shapes(dynamic, tensors))
+
+
+def _fixed_dimension(spec: str) -> tuple[str, Any]:
+    """An ONNX model's dimensions are dynamic already, and have names."""
+    name, _, size = spec.rpartition("=")
+    if (
+        not name
+        or not (match := re.fullmatch(r"(\d+)(?:\.\.(\d+))?", size))
+        or int(match[2] or 1 + int(match[1])) <= int(match[1])
+    ):
+        raise click.UsageError(f"for an ONNX model, --dynamic is NAME=SIZE or NAME=MIN..MAX, and {spec} is neither")
+    return name, Dim(re.sub(r"\W|^(?=\d)", "_", name), min=int(match[1]), max=int(match[2])) if match[2] else int(size)
 
 
 def _dynamic_shapes(specs: Sequence[str], tensors: Mapping[str, torch.Tensor]) -> ShapesCollection:

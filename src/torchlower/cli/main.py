@@ -20,6 +20,7 @@ from torchlower.diagnostics.coverage import Support, survey
 from torchlower.driver.frontend import capture
 from torchlower.driver.options import options_to_lower
 from torchlower.engines.engine import EAGER
+from torchlower.frontends.onnx import is_onnx
 
 _SURVEYED = ("torch", "linalg-on-tensors", "tosa", "stablehlo")  # the columns of `ops`, unless it is given others
 
@@ -57,6 +58,10 @@ def profile(trace: Path | None, explain: bool, keep: Any, narrow_f64: bool, **so
         now("Timing")
         has_examples = case.args or case.kwargs or not isinstance(case.model, ExportedProgram)
         args, kwargs = (case.args, case.kwargs) if has_examples else case.model.example_inputs
+        if is_onnx(case.model):
+            from torchlower.frontends.onnx.reference import examples_for
+
+            args, kwargs = (), examples_for(case.model, args, kwargs, case.dynamic_shapes)
         measured = compiled.profile(*args, **kwargs)
     click.echo(f"{compiled.explain()}\n\n{measured}" if explain else str(measured))
     if trace:
@@ -82,7 +87,7 @@ def check(
     narrow_f64: bool,
     **source: Any,
 ) -> None:
-    """Compare a compiled model with eager PyTorch.
+    """Compare a compiled model with eager PyTorch, or an ONNX model with ONNX Runtime.
 
     On a mismatch, name the first operator that diverges, its source line, and whether the rule, the target or the
     engine is at fault.

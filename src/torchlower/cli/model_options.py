@@ -17,6 +17,8 @@ MODEL is one of:
                     args, kwargs and dynamic_shapes. The file is run.
   NAME or FOLDER    A Hugging Face model with safetensors weights. Text and
                     image models get example inputs.
+  model.onnx        An ONNX model. It needs no example inputs, and its named
+                    dimensions are dynamic: -d batch=4 fixes one.
   model.pt2         A file from torch.export.save. It can hold pickles:
                     without --trust, only those of plain tensors are opened.
                     PyTorch still evaluates the file's size expressions as

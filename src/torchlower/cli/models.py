@@ -27,7 +27,7 @@ from torchlower.frontends.pytorch.capture.locations import users_line
 
 _NEVER_SAFE = re.compile(r"(^|/)data/(aotinductor/|constants/(custom|opaque)_obj_)")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_FILE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".onnx", ".mlir", ".safetensors", ".json")
+_FILE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".mlir", ".safetensors", ".json")
 
 
 def find(name: str, *, trust: bool = False, meta: bool = False) -> Case:
@@ -40,13 +40,17 @@ def find(name: str, *, trust: bool = False, meta: bool = False) -> Case:
         if meta:
             raise click.UsageError("--meta is for a model that is built here; a .pt2 file has its weights")
         return Case(_from_archive(_existing(name), trust))
+    if name.lower().endswith(".onnx"):
+        if meta:
+            raise click.UsageError("--meta is for a model that is built here; an ONNX file has its weights")
+        return Case(_existing(name))
     if Path(name).is_dir() or (
         _HUB_NAME.fullmatch(name) and not (name.endswith(_FILE_SUFFIXES) or Path(name).exists())
     ):
         return hub.find(name, meta)
     state = "is not a model" if Path(name).exists() else "does not exist"
     raise click.UsageError(
-        f"{name} {state}; a model is a .pt2 file, file.py:function, or a Hugging Face name or folder"
+        f"{name} {state}; a model is a .pt2 or .onnx file, file.py:function, or a Hugging Face name or folder"
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx
 from torch.export import ExportedProgram
@@ -16,6 +17,7 @@ from torchlower.driver.frontend import capture
 from torchlower.driver.options import options_to_run
 from torchlower.driver.programs import make_callable
 from torchlower.errors import Location, LoweringError, Problem
+from torchlower.frontends.onnx import is_onnx, require_onnx
 from torchlower.frontends.pytorch.capture.eager import evaluate
 from torchlower.frontends.pytorch.capture.graphs import outputs, walk
 from torchlower.frontends.pytorch.capture.locations import locate, users_line
@@ -32,6 +34,7 @@ class CheckReport:
     differences: Sequence[Difference]
     tolerance: float
     finding: Finding | None = None
+    reference: str = "eager"
 
     def __bool__(self) -> bool:
         return self.finding is None
@@ -49,8 +52,10 @@ class CheckReport:
         if self.finding is None:
             error = max((difference.error for difference in self.differences), default=0.0)
             count = f"{len(self.differences)} value{'s' * (len(self.differences) != 1)}"
-            return f"Agrees with eager in {count}: the largest error is {error:.1e}, within {self.tolerance:g}."
-        lines = [f"Differs from eager by more than {self.tolerance:g}:"]
+            return (
+                f"Agrees with {self.reference} in {count}: the largest error is {error:.1e}, within {self.tolerance:g}."
+            )
+        lines = [f"Differs from {self.reference} by more than {self.tolerance:g}:"]
         lines += [f"  {difference}" for difference in self.differences if not difference.agrees][:10]
         if location := self.finding.location:
             lines += [f"First to diverge: {location.operator}{self.finding.types}"]
@@ -88,9 +93,18 @@ def check(
         narrow_f64=narrow_f64,
         check_indices=target is None,
     )
-    args = (args,) if isinstance(args, torch.Tensor) else args or ()
+    args = (args,) if isinstance(args, torch.Tensor | np.ndarray) else args or ()
+    reference = "eager"
+    if is_onnx(model):
+        require_onnx()
+        from torchlower.frontends.onnx.reference import Reference, examples_for
+
+        args, kwargs = (), examples_for(model, args, kwargs, dynamic_shapes)
     program = capture(model, args, kwargs, dynamic_shapes)
-    if isinstance(model, ExportedProgram):
+    if is_onnx(model):
+        model = Reference(model)
+        reference = model.name
+    elif isinstance(model, ExportedProgram):
         if not args and not kwargs:
             args, kwargs = model.example_inputs or ((), {})
         model = model.module(check_guards=False)
@@ -103,20 +117,21 @@ def check(
         expected = _observe(model, program, call)
     except Exception as error:
         place = Location("", *users_line("".join(traceback.format_tb(error.__traceback__))))
-        reason = f"eager PyTorch itself fails on these arguments: {type(error).__name__}: {error}"
+        runner = reference.replace("eager", "eager PyTorch")
+        reason = f"{runner} itself fails on these arguments: {type(error).__name__}: {error}"
         raise LoweringError([Problem(reason, place)], "check") from error
     actual = _observe(compiled, program, call)
     if actual.keys() != expected.keys():
-        evidence = f"The results are {list(actual)}, and in eager {list(expected)}."
-        return CheckReport([], tolerance, Finding("capture", evidence))
+        evidence = f"The results are {list(actual)}, and in {reference} {list(expected)}."
+        return CheckReport([], tolerance, Finding("capture", evidence), reference)
     differences = [compare(name, actual[name], expected[name], tolerance) for name in expected]
     if not (wrong := [difference.name for difference in differences if not difference.agrees]):
-        return CheckReport(differences, tolerance)
+        return CheckReport(differences, tolerance, None, reference)
     try:
         finding = _explain(program, call, {name: expected[name] for name in wrong}, options, tolerance)
     except Exception as error:  # the mismatch stands, whatever stops the search for its cause
         finding = Finding("unknown", f"The search for the cause failed with {type(error).__name__}: {error}")
-    return CheckReport(differences, tolerance, finding)
+    return CheckReport(differences, tolerance, finding, reference)
 
 
 def _random(program: Program) -> LoweringError:

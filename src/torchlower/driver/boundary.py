@@ -6,12 +6,13 @@ import torch
 
 from torchlower.engines.engine import Executable
 from torchlower.errors import ArgumentError
-from torchlower.ir import TensorType, sizes
+from torchlower.ir import DType, TensorType, sizes
 from torchlower.signature import Signature, Slot
 from torchlower.tensors import TORCH_DTYPES
 
 
 def _narrowed(slot: Slot, tensor: torch.Tensor, type: TensorType) -> torch.Tensor:
+    tensor = _viewed(tensor, slot.type.dtype.carrier)
     if slot.type.dtype.is_complex and not type.dtype.is_complex:
         tensor = torch.view_as_real(tensor)
     if type.is_static and tensor.shape != type.shape:  # TOSA has no empty tensors, and at most 6 dimensions
@@ -31,11 +32,15 @@ def _widened(slot: Slot, tensor: torch.Tensor) -> torch.Tensor:
     if slot.type.numel == 0 and tensor.numel():
         return torch.empty(slot.type.shape, dtype=TORCH_DTYPES[slot.type.dtype])
     if slot.type.dtype.is_complex and not tensor.is_complex():
-        pairs = tensor.reshape(*slot.type.shape, 2)
+        pairs = tensor.reshape(*slot.type.shape, 2) if slot.type.is_static else tensor
         tensor = torch.view_as_complex(pairs.to(TORCH_DTYPES[slot.type.dtype.real]))
     if slot.type.is_static:
         tensor = tensor.reshape(slot.type.shape)
-    return tensor.to(TORCH_DTYPES[slot.type.dtype])
+    return _viewed(tensor.to(TORCH_DTYPES[slot.type.dtype.carrier]), slot.type.dtype)
+
+
+def _viewed(tensor: torch.Tensor, dtype: DType) -> torch.Tensor:
+    return tensor if tensor.dtype is TORCH_DTYPES[dtype] else tensor.view(TORCH_DTYPES[dtype])
 
 
 def adapt(

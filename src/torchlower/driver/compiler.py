@@ -9,8 +9,9 @@ from torchlower.collector import collecting_rarely
 from torchlower.driver.assertions import Guard, separate_assertions
 from torchlower.driver.boundary import adapt, after_checks, on_own_devices, raising_failures
 from torchlower.driver.frontend import Function
+from torchlower.driver.weight_names import parameters_of
 from torchlower.engines.engine import Code, Engine, Executable, Job, Plan, get_engine
-from torchlower.errors import LoweringError
+from torchlower.errors import LoweringError, Problem
 from torchlower.ir import DType, TensorType, sizes
 from torchlower.options import IR, CompileOptions
 from torchlower.passes.pipeline import Pass, run_pipeline
@@ -110,14 +111,17 @@ class TextCompiler(Compiler):
         super().__init__(record.signatures[name], options, summary)
         self._guard = guard or self._guard
         self._text, self._name, self._entry = record.text, name, record.entries[name]
+        self._parameters = parameters_of(record, name)
         self._donated = self._engine.donate(self._signature.updates(), None)
+        _check_text(record, self._engine)
 
     def code(self, symbols: Symbols) -> Code:
         arguments, results = (
             [TensorType([sizes.substitute(size, symbols) for size in type.shape], type.dtype) for type in types]
             for types in (self._entry.arguments, self._entry.results)
         )
-        return replace(self._placed(arguments, results), text=str(self._text), entry=self._name)
+        code = self._placed(arguments, results)
+        return replace(code, text=str(self._text), entry=self._name, parameters=self._parameters)
 
     def _checks(self, code: Code) -> Executable | None:
         if not self._entry.checks:
@@ -135,6 +139,18 @@ class TextCompiler(Compiler):
 
     def plan(self) -> Plan:
         return self._engine.plan(self.code({}))
+
+
+def _check_text(record: ModuleRecord, engine: Engine) -> None:
+    if record.options.named_parameters and not engine.named_parameters:
+        raise LoweringError(f"the engine '{engine.name}' cannot read named parameters; use external weights", "engine")
+    problems = [
+        Problem(f"the engine '{engine.name}' {each.fault}; lower without plain=True to run it there", each.location)
+        for each in record.text.hazards
+        if each.engine == engine.name
+    ]
+    if problems:
+        raise LoweringError(list(dict.fromkeys(problems)), "engine")
 
 
 def _engine_for(signature: Signature, options: CompileOptions) -> Engine:

@@ -18,6 +18,7 @@ from torchlower.frontends.pytorch.capture.program import Program
 from torchlower.frontends.pytorch.rules import attention_in_aten
 from torchlower.frontends.pytorch.rules.registry import DECOMPOSITIONS, has_rule
 from torchlower.frontends.torch_dialect.contract import is_in_contract
+from torchlower.frontends.torch_dialect.expansions import EXPANSIONS
 from torchlower.frontends.torch_dialect.flex_attention import without_flex_attention
 from torchlower.frontends.torch_dialect.normalizations import NORMALIZATIONS
 from torchlower.options import CompileOptions, Decompositions
@@ -64,7 +65,8 @@ def for_raw(program: Program, options: CompileOptions) -> Program:
 def for_contract(program: Program, options: CompileOptions) -> Program:
     """The default table is not needed here, since whatever the contract lacks is decomposed."""
     program = for_raw(program, replace(options, table=options.table or {}))
-    return _leniently(program, Policy(is_in_contract, NORMALIZATIONS, options.keep, fallbacks=DECOMPOSITIONS))
+    fallbacks = DECOMPOSITIONS | EXPANSIONS
+    return _leniently(program, Policy(is_in_contract, NORMALIZATIONS, options.keep, fallbacks=fallbacks))
 
 
 def for_partitioning(program: Program, options: CompileOptions) -> Program:

@@ -13,6 +13,7 @@ from torchlower.driver.rounding import quantization_passes
 from torchlower.dump import dump
 from torchlower.engines.engine import engine_class
 from torchlower.errors import LoweringError, reported_as
+from torchlower.frontends.onnx import is_onnx, require_onnx
 from torchlower.frontends.pytorch.capture.export import Export, export
 from torchlower.frontends.pytorch.capture.importers import import_export
 from torchlower.frontends.pytorch.capture.program import Program, State, Weights
@@ -51,6 +52,11 @@ def capture(
 ) -> Program:
     if weights not in ("inline", "external"):
         raise LoweringError(f"weights must be 'inline' or 'external', not {weights!r}", "options")
+    if is_onnx(model):
+        require_onnx()
+        from torchlower.frontends.onnx import importer
+
+        return importer.capture(model, args, kwargs, dynamic_shapes, weights)
     if isinstance(model, ExportedProgram):
         if dynamic_shapes is not None:
             raise LoweringError("an exported program's sizes are fixed; give dynamic_shapes to torch.export", "options")

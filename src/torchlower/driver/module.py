@@ -1,5 +1,6 @@
 """A lowered module: MLIR text, and the signature of each function in it."""
 
+import hashlib
 import os
 import sys
 from collections.abc import Mapping
@@ -7,11 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torchlower.driver.bindings import context_for
 from torchlower.driver.compiler import TextCompiler
 from torchlower.driver.operation import Operation, portable_artifact
 from torchlower.engines.engine import Plan, default_engine
 from torchlower.errors import LoweringError
 from torchlower.frontends.pytorch.capture.program import Program
+from torchlower.frontends.torch_dialect.parsing import parse_in
 from torchlower.runtime.compiled import CompiledFunctions
 from torchlower.runtime.on_mesh import compiled_function
 from torchlower.serialization import saving
@@ -23,19 +26,79 @@ from torchlower.targets.target import get_target
 
 
 class Module:
-    """What `lower` gives. A pipeline lowers it further in place, by replacing its record."""
+    """What `lower` gives. A pipeline lowers it further in place, by replacing its record.
+
+    It is text until its operations are asked for. From then on they are the module, and a change to them shows in it.
+    """
 
     def __init__(self, record: ModuleRecord, programs: Mapping[str, Program] | None = None) -> None:
-        self.record = record
-        self.programs = programs  # the ATen graphs, if the text was written from those
+        self._record, self._programs = record, programs
+        self._context: Any = None
+        self._parsed: Any = None
+        self._printed = b""  # a digest of the operations, as they were when the record's text stood for them
+
+    def _note_changes(self) -> None:
+        if self._parsed is not None and (digest := _digest(text := str(self._parsed))) != self._printed:
+            self._record = replace(self._record, text=replace(self._record.text, pieces=[text]))
+            self._programs, self._printed = None, digest
+
+    @property
+    def record(self) -> ModuleRecord:
+        self._note_changes()
+        return self._record
+
+    @property
+    def programs(self) -> Mapping[str, Program] | None:
+        """The ATen graphs, if the text was written from those."""
+        self._note_changes()
+        return self._programs
+
+    @classmethod
+    def _of_operations(cls, record: ModuleRecord, parsed: Any) -> "Module":
+        """The operations replace the record's text."""
+        module = cls(record)
+        module._parsed, module._context = parsed, parsed.context
+        return module
+
+    def _become(self, other: "Module") -> None:
+        has_same_dialects = get_target(self.target).in_jaxlib == get_target(other.target).in_jaxlib
+        context = self._context if has_same_dialects and other._parsed is None else other._context
+        vars(self).update(vars(other), _context=context)
+
+    def _located(self) -> str:
+        """The text, with source locations."""
+        if self._parsed is None:
+            return "".join(self._record.text.chunks(locations=True))
+        return str(self._parsed.operation.get_asm(enable_debug_info=True))
+
+    def _operations(self) -> Any:
+        if self._parsed is None:
+            self._parsed = self.to_mlir()
+            self._printed = _digest(str(self._parsed))
+        return self._parsed
+
+    @property
+    def context(self) -> Any:
+        """An `ir.Context` of JAX's bindings for StableHLO, and of IREE's for the rest or if JAX is not installed."""
+        if self._context is None:
+            self._context = context_for(get_target(self.target), "working with a module's operations")
+        return self._context
+
+    @property
+    def body(self) -> Any:
+        return self._operations().body
+
+    def to_mlir(self, context: Any = None) -> Any:
+        """A copy, as an `ir.Module` of the bindings that `context` comes from. It must know the module's dialects."""
+        return parse_in(self.context if context is None else context, self._located(), "<module>")
 
     @property
     def target(self) -> str:
-        return self.record.options.target
+        return self._record.options.target
 
     @property
     def signatures(self) -> dict[str, Signature]:
-        return dict(self.record.signatures)
+        return dict(self._record.signatures)
 
     @property
     def signature(self) -> Signature:
@@ -51,11 +114,7 @@ class Module:
 
     @property
     def operation(self) -> Operation:
-        return Operation(self.record.text, get_target(self.target))
-
-    def __getattr__(self, name: str) -> Any:
-        hint = "; it is not an mlir.ir.Module, so parse str(module) with your own build of MLIR to walk its operations"
-        raise AttributeError(f"a torchlower Module has no attribute '{name}'{hint * (name in ('body', 'context'))}")
+        return Operation(self)
 
     def save_artifact(self, path: str | os.PathLike[str], *, version: str | None = None) -> None:
         """Writes a StableHLO portable artifact, by default for the version that was current 12 weeks before XLA's."""
@@ -96,10 +155,14 @@ class Module:
         return self._compiler(function).plan()
 
     def _compiler(self, name: str, engine: str | None = None, engine_options: Any = None) -> TextCompiler:
-        engine = engine or default_engine(target=self.target)
+        engine = engine or default_engine(target=self.target, named_parameters=self.record.options.named_parameters)
         return TextCompiler(
             self.record, name, replace(self.record.options, engine=engine, engine_options=engine_options)
         )
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.sha256(text.encode()).digest()
 
 
 def load(path: str | os.PathLike[str], *, weights: Checkpoint | None = None) -> Module:

@@ -5,8 +5,7 @@ import sys
 from typing import IO, Any
 
 from torchlower.errors import LoweringError, needs_extra
-from torchlower.frontends.torch_dialect.reading import parse
-from torchlower.targets.target import Target
+from torchlower.targets.target import get_target
 from torchlower.targets.text import Text
 
 # Later versions record that of the builtin dialect, and builds of MLIR older than IREE's then refuse the file.
@@ -14,11 +13,18 @@ _UNIVERSAL_BYTECODE = 0
 
 
 class Operation:
-    def __init__(self, text: Text, target: Target) -> None:
-        self._text, self._target = text, target
+    """It prints the text with no build of MLIR. All else, such as `walk`, is that of the bindings' own operation."""
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
 
     def __str__(self) -> str:
-        return str(self._text)
+        return str(self._module)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "_module":
+            raise AttributeError(name)
+        return getattr(self._module._operations().operation, name)
 
     def get_asm(
         self,
@@ -29,15 +35,16 @@ class Operation:
         **flags: bool,
     ) -> Any:
         """Any other of MLIR's printing flags, such as `print_generic_op_form`, needs an engine's build of MLIR."""
-        options = {"large_elements_limit": large_elements_limit, "enable_debug_info": enable_debug_info}
-        if any(flags.values()) or self._is_opaque(large_elements_limit):
-            return self._parsed("printing with these flags").operation.get_asm(binary=binary, **options, **flags)
-        text = "".join(self._text.chunks(large_elements_limit, enable_debug_info))
-        return text.encode() if binary else text
-
-    def _is_opaque(self, large_elements_limit: int | None) -> bool:
-        """Text that was loaded from a file does not know where its constants are."""
-        return large_elements_limit is not None and len(self._text.pieces) == 1
+        text = self._module.record.text
+        # Text that was loaded from a file, or printed by MLIR, does not know where its constants and locations are.
+        is_opaque = len(text.pieces) == 1 and (
+            enable_debug_info or {large_elements_limit, large_resource_limit} != {None}
+        )
+        if any(flags.values()) or is_opaque:
+            limits = {"large_elements_limit": large_elements_limit, "large_resource_limit": large_resource_limit}
+            return self._copy().get_asm(binary=binary, enable_debug_info=enable_debug_info, **limits, **flags)
+        printed = "".join(text.chunks(large_elements_limit, enable_debug_info))
+        return printed.encode() if binary else printed
 
     def print(
         self,
@@ -54,30 +61,21 @@ class Operation:
 
     def verify(self) -> bool:
         """Raises a `LoweringError` unless MLIR accepts the module."""
-        return bool(self._parsed("verifying a module").operation.verify())
+        return bool(self._copy().verify())
 
     def write_bytecode(self, file: IO[bytes] | str, desired_version: int | None = None) -> None:
-        if desired_version is None and not self._target.in_jaxlib:
+        if desired_version is None and not get_target(self._module.target).in_jaxlib:
             desired_version = _UNIVERSAL_BYTECODE
         buffer = io.BytesIO()
-        self._parsed("writing bytecode").operation.write_bytecode(buffer, desired_version)
+        self._copy().write_bytecode(buffer, desired_version)
         if isinstance(file, str):
             with open(file, "wb") as opened:
                 opened.write(buffer.getvalue())
         else:
             file.write(buffer.getvalue())
 
-    def _parsed(self, purpose: str) -> Any:
-        text = "".join(self._text.chunks(locations=True))
-        if not self._target.in_jaxlib:
-            return parse(text, "<module>", purpose)
-        with needs_extra("xla", purpose):
-            from jax.extend.mlir import ir
-            from jax.interpreters import mlir
-        try:
-            return ir.Module.parse(text, mlir.make_ir_context())
-        except ir.MLIRError as error:
-            raise LoweringError(str(error), "read") from None
+    def _copy(self) -> Any:
+        return self._module.to_mlir().operation
 
 
 def portable_artifact(text: Text, version: str | None) -> bytes:

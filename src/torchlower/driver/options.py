@@ -10,8 +10,8 @@ from torchlower.driver.rounding import check_quantize
 from torchlower.engines.engine import EAGER, default_engine, engine_class, get_engine
 from torchlower.errors import LoweringError
 from torchlower.frontends.pytorch.capture.operators import resolve
-from torchlower.options import IR, CompileOptions
-from torchlower.targets.target import get_target
+from torchlower.options import IR, TEXT_OPTIONS, CompileOptions
+from torchlower.targets.target import TARGETS, get_target
 
 
 def options_to_lower(
@@ -20,7 +20,18 @@ def options_to_lower(
     dialect = get_target(target)
     if sharded and not dialect.shards:
         raise _cannot_shard(dialect.name)
-    return CompileOptions(target=dialect.name, keep=resolve(keep or ()), **others)
+    options = CompileOptions(target=dialect.name, keep=resolve(keep or ()), **others)
+    check_text_options(options)
+    if sharded and options.named_parameters:
+        raise LoweringError(f"{TEXT_OPTIONS['named_parameters']} cannot be combined with sharding", "options")
+    return options
+
+
+def check_text_options(options: CompileOptions) -> None:
+    for name, spelling in TEXT_OPTIONS.items():
+        if getattr(options, name) and name not in get_target(options.target).text_options:
+            others = ", ".join(each.name for each in TARGETS.loaded().values() if name in each.text_options)
+            raise LoweringError(f"the target '{options.target}' does not take {spelling}; {others} do", "options")
 
 
 def options_to_run(

@@ -9,9 +9,12 @@ from torchlower.driver.assertions import Guard, guard_on_host
 from torchlower.driver.compiler import GraphCompiler, TextCompiler
 from torchlower.driver.failures import reporting
 from torchlower.driver.frontend import Function, dump_aten, to_function
+from torchlower.driver.handlers import around_handlers
 from torchlower.driver.limits import check_program
 from torchlower.driver.module import Module
+from torchlower.driver.options import check_text_options
 from torchlower.driver.partitioning import operators_in, partitioned
+from torchlower.driver.weight_names import with_weight_names
 from torchlower.engines.engine import engine_class
 from torchlower.errors import LoweringError, reported_as
 from torchlower.frontends.pytorch.capture.constants import with_own_constants
@@ -32,6 +35,7 @@ def make_module(programs: Mapping[str, Program], options: CompileOptions) -> Mod
     """A function for each program. A failure is reported."""
     for program in programs.values():
         check_program(program)
+    check_text_options(options)
     with reporting(options, *programs.values()):
         return lower_programs(programs, options)
 
@@ -52,6 +56,10 @@ def compile_program(program: Program, options: CompileOptions) -> CompiledFuncti
 
 
 def _on_one_engine(program: Program, options: CompileOptions) -> CompiledFunction:
+    return around_handlers(program, options, _whole)
+
+
+def _whole(program: Program, options: CompileOptions) -> CompiledFunction:
     summary = f"The engine '{options.engine}' runs {operators_in(program.graph.nodes)}."
     if options.target != IR and get_target(options.target).reads_aten:
         record = lower_programs({"main": program}, options).record
@@ -93,7 +101,7 @@ def lower_programs(programs: Mapping[str, Program], options: CompileOptions) -> 
         for name, graph in legal.items()
     }
     tensors = {name: function.tensors for name, function in functions.items()}
-    return Module(ModuleRecord(text, options, signatures, entries, tensors))
+    return Module(with_weight_names(ModuleRecord(text, options, signatures, entries, tensors)))
 
 
 def _checks_beside(function: Function, target: Target, options: CompileOptions) -> tuple[str, list[str]]:
@@ -120,4 +128,5 @@ def _in_torch_dialect(programs: Mapping[str, Program], target: Raw, options: Com
         for name, signature in signatures.items()
     }
     tensors = {name: program.tensors for name, program in programs.items()}
-    return Module(ModuleRecord(target.text(programs, options), options, signatures, entries, tensors), programs)
+    record = ModuleRecord(target.text(programs, options), options, signatures, entries, tensors)
+    return Module(with_weight_names(record), programs)

@@ -1,144 +1,129 @@
-"""torch-mlir's pass pipelines by name, run in place on a module in the Torch dialect."""
+"""Runs a pipeline of torch-mlir's passes, and of upstream MLIR's, in place on a module."""
 
 import dataclasses
-import difflib
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+from torchlower.driver.bindings import run_upstream
+from torchlower.driver.frontend import capture
 from torchlower.driver.module import Module
-from torchlower.driver.programs import make_module
+from torchlower.driver.sparse_edges import make_module_with_edges
+from torchlower.driver.splicing import spliced
+from torchlower.driver.torch_mlir_passes import Kind, Pass
 from torchlower.errors import LoweringError
+from torchlower.frontends.onnx import require_onnx
 from torchlower.frontends.pytorch.capture.operators import resolve
 from torchlower.frontends.pytorch.capture.program import Program
+from torchlower.frontends.torch_dialect.parsing import parse, parse_in
 from torchlower.frontends.torch_dialect.reading import read
 from torchlower.options import CompileOptions
 from torchlower.serialization.record import ModuleRecord
 from torchlower.signature import Signature, Slot
 from torchlower.targets.target import get_target
+from torchlower.targets.text import Text
 
-TO_CONTRACT = "torchdynamo-export-to-torch-backend-pipeline"
-PASS_OF_TARGET = {
-    "torch": TO_CONTRACT,
-    **{target: f"torch-backend-to-{target}-backend-pipeline" for target in ("linalg-on-tensors", "stablehlo", "tosa")},
-}
-_TO_CONTRACT = (TO_CONTRACT, "torch-function-to-torch-backend-pipeline")  # they differ only in what they can read
-_TARGET_OF_PASS = {name: target for target, name in PASS_OF_TARGET.items()} | dict.fromkeys(_TO_CONTRACT, "torch")
-# torch-mlir needs this pass to recognize quantization operators, which here are always recognized.
-_MATCH_QUANTIZED = "torch-match-quantized-custom-ops"
-PASSES = (*_TARGET_OF_PASS, _MATCH_QUANTIZED)
-
-_OPTIONS = {
-    **dict.fromkeys(_TARGET_OF_PASS, ("allow-non-finites",)),
-    **dict.fromkeys(_TO_CONTRACT, ("backend-legal-ops", "decompose-complex-ops", "extra-library")),
-    _MATCH_QUANTIZED: (),
-}
-_ANCHORS = ("builtin.module", "func.func", "any")
-_TOKEN = re.compile(
-    r"\s*(?:(?P<name>[\w.-]+)\s*(?:(?P<opens>\()|\{(?P<options>(?:[^{}]|\{[^{}]*\})*)\})?|(?P<mark>[,)]))"
-)
-_TRUTH = {"true": True, "1": True, "": True, "false": False, "0": False}
+_IN_MEMORY = "<module>"
+_ONNX_OPERATOR = re.compile(r'torch\.operator"? *(?:\(.*name = )?"onnx\.|torch\.onnx_meta\.')
 
 
-@dataclass(frozen=True)
-class Pass:
-    name: str
-    options: Mapping[str, str]
-
-    @staticmethod
-    def parse(name: str, options: str = "") -> "Pass":
-        """`options` are as MLIR writes them: `key=value`, with spaces between."""
-        if name not in PASSES:
-            nearest = difflib.get_close_matches(name, PASSES, n=1, cutoff=0.8)
-            hint = f"did you mean '{nearest[0]}'?" if nearest else f"it has {', '.join(PASSES)}"
-            others = "" if nearest else ". Save the module, and run other passes with iree-opt or mlir-opt"
-            raise LoweringError(f"torchlower has no pass or pipeline '{name}'; {hint}{others}", "options")
-        given = {key: value.strip("{}\"'") for key, _, value in (word.partition("=") for word in options.split())}
-        if unknown := [key for key in given if key not in _OPTIONS[name]]:
-            known = ", ".join(_OPTIONS[name]) or "none"
-            raise LoweringError(f"'{name}' has no option '{unknown[0]}'; it has {known}", "options")
-        if given.get("extra-library"):
-            reason = "extra-library has no use here: a custom operator's shapes come from its fake implementation"
-            raise LoweringError(reason, "options")
-        return Pass(name, given)
-
-    def flag(self, key: str, default: bool = True) -> bool:
-        value = self.options.get(key, str(default)).lower()
-        if value not in _TRUTH:
-            raise LoweringError(f"the option '{key}' of '{self.name}' must be true or false, not '{value}'", "options")
-        return _TRUTH[value]
+def read_module(source: str | bytes, file: str = _IN_MEMORY, **options: Any) -> Module:
+    """Text that has no signatures until a pass reads it. Later passes obey the compile `options`."""
+    text = Text([source] if isinstance(source, str) else [])
+    record = ModuleRecord(text, CompileOptions(target="raw", table={}, **options), {}, {}, {})
+    return Module(record) if text.pieces else Module._of_operations(record, parse(source, file, "reading bytecode"))
 
 
-def parse_pipeline(pipeline: str) -> list[Pass]:
-    """The passes of a textual pipeline, such as `builtin.module(a{option=1},func.func(b))`, in order."""
-    return list(_passes(pipeline.strip()))
+def print_stage(when: str, name: str, module: Module) -> None:
+    print(f"// -----// IR Dump {when} {name} //----- //\n{module}", file=sys.stderr)
 
 
-def _passes(pipeline: str) -> Iterator[Pass]:
-    position, depth = 0, 0
-    while position < len(pipeline) and depth >= 0 and (token := _TOKEN.match(pipeline, position)):
-        position = token.end()
-        if token["opens"] and token["name"] not in _ANCHORS:
-            raise LoweringError(f"passes cannot run on '{token['name']}'; name builtin.module", "options")
-        depth += bool(token["opens"]) - (token["mark"] == ")")
-        if token["name"] and not token["opens"]:
-            yield Pass.parse(token["name"], token["options"] or "")
-    if position < len(pipeline) or depth:
-        raise LoweringError(f"the pipeline '{pipeline}' is not of the form builtin.module(pass,...)", "options")
-
-
-def read_module(source: str | bytes, file: str) -> Module:
-    return make_module(read(source, file), CompileOptions(target="raw", table={}))
-
-
-def print_after(name: str, module: Module) -> None:
-    print(f"// -----// IR Dump After {name} //----- //\n{module}", file=sys.stderr)
-
-
-def run_passes(module: Module, passes: Sequence[Pass], print_ir: bool = False) -> None:
-    """Leaves the module as it was if any pass fails."""
+def run_passes(module: Module, passes: Sequence[Pass], printed: Sequence[str] = (), file: str = _IN_MEMORY) -> None:
+    """Leaves the module as it was if any pass fails. It is printed "Before" or "After" each, as `printed` says."""
     if not isinstance(module, Module):
         reason = f"a pipeline takes a module from torchlower, not a {type(module).__name__}; see torchlower-opt"
         raise LoweringError(reason, "options")
     result = module
-    for each in passes:
-        if not get_target(result.target).reads_aten:
-            raise LoweringError(f"'{each.name}' takes the Torch dialect, but the module is {result.target}", "options")
-        result = _run(each, result)
-        if print_ir:
-            print_after(each.name, result)
-    module.record, module.programs = result.record, result.programs
+    for position, step in enumerate(passes):
+        if "Before" in printed:
+            print_stage("Before", step.name, result)
+        result = _run(step, result, passes[position + 1 :], file)
+        if "After" in printed:
+            print_stage("After", step.name, result)
+    module._become(result)
 
 
-def _run(step: Pass, module: Module) -> Module:
-    if step.name == _MATCH_QUANTIZED or not step.flag("decompose-complex-ops"):
+def _run(step: Pass, module: Module, later: Sequence[Pass], file: str) -> Module:
+    is_torch = get_target(module.target).reads_aten
+    if step.kind is Kind.UPSTREAM:
+        parsed = parse_in(module.context, module._located(), file)
+        run_upstream(parsed, step.name, step.spelt_options, step.anchors, step.suggestion, file)
+        return Module._of_operations(module.record, parsed)
+    if (step.kind is Kind.VERIFIER and module.target != step.target) or (step.kind is Kind.PIPELINE and not is_torch):
+        wanted = step.target if step.kind is Kind.VERIFIER else "the Torch dialect"
+        raise LoweringError(f"'{step.name}' takes {wanted}, but the module is {module.target}", "options")
+    is_left_to_later = any(each.kind in (Kind.PIPELINE, Kind.CONVERSION) for each in later)
+    if not is_torch or (step.kind in (Kind.SIDE_CONVERSION, Kind.CLEANUP) and is_left_to_later):
+        return module
+    decomposes = step.kind is not Kind.CLEANUP and step.flag("decompose-complex-ops") and step.flag("decompose")
+    if not decomposes and module.programs:
         return module
     before = module.record.options
     options = CompileOptions(
-        target=_TARGET_OF_PASS[step.name],
-        keep=before.keep | resolve(filter(None, step.options.get("backend-legal-ops", "").split(","))),
+        target=step.target if decomposes else module.target,
+        table=None if decomposes else {},
+        keep=before.keep | resolve(step.legal_operators),
         assertions=before.assertions,
-        narrow_f64=before.narrow_f64,
+        narrow_f64=step.flag("narrow-f64", before.narrow_f64),
         shape_expressions=before.shape_expressions,
-        infinities=step.flag("allow-non-finites"),
+        infinities=step.flag("allow-non-finites", before.infinities),
+        plain=step.flag("plain", before.plain),
+        outline=step.flag("outline", before.outline),
     )
-    return make_module(module.programs or _read_back(module.record), options)
+    return lowered(module, options, file)
 
 
-def _read_back(record: ModuleRecord) -> Mapping[str, Program]:
-    """A module that was loaded from a file has only its text, which does not say how it is called."""
+def lowered(module: Module, options: CompileOptions, file: str = _IN_MEMORY) -> Module:
+    """A module in the Torch dialect, written again with other options."""
+    if programs := module.programs:
+        return make_module_with_edges(programs, options)
+    text = module._located()
+    if _ONNX_OPERATOR.search(text):
+        return make_module_with_edges(_from_onnx(text, file), options)
+    source = read(text, file)
+    return spliced(make_module_with_edges(_called_as_before(source.programs, module.record), options), source)
+
+
+def _from_onnx(text: str, file: str) -> Mapping[str, Program]:
+    require_onnx()
+    from torchlower.frontends.onnx.dialect import reading
+
+    return {name: capture(model) for name, model in reading.read(text, file).items()}
+
+
+def _called_as_before(programs: Mapping[str, Program], record: ModuleRecord) -> Mapping[str, Program]:
+    """The text does not say how a function is called."""
     return {
-        name: dataclasses.replace(
-            program, signature=_called_like(record.signatures[name], program.signature), tensors=record.tensors[name]
-        )
-        for name, program in read(str(record.text)).items()
+        name: _called_like(program, record.signatures[name], record.tensors[name])
+        if name in record.signatures
+        else program
+        for name, program in programs.items()
     }
 
 
-def _called_like(saved: Signature, traced: Signature) -> Signature:
-    def slots(named: Sequence[Slot], typed: Sequence[Slot]) -> tuple[Slot, ...]:
-        return tuple(dataclasses.replace(a, type=b.type, size=b.size) for a, b in zip(named, typed, strict=True))
+def _called_like(program: Program, saved: Signature, tensors: Any) -> Program:
+    """Any further arguments are supplied by operations, and stay as they are."""
 
+    def slots(named: Sequence[Slot], typed: Sequence[Slot]) -> tuple[Slot, ...]:
+        renamed = [dataclasses.replace(a, type=b.type, size=b.size) for a, b in zip(named, typed, strict=False)]
+        return (*renamed, *(dataclasses.replace(slot, name=f"<{slot.name}>") for slot in typed[len(named) :]))
+
+    traced = program.signature
+    if len(traced.arguments) < len(saved.arguments) or len(traced.results) != len(saved.results):
+        return program  # the user has changed the function's type
     arguments, results = slots(saved.arguments, traced.arguments), slots(saved.results, traced.results)
-    return dataclasses.replace(saved, arguments=arguments, results=results, requirements=traced.requirements)
+    pairs = zip((*traced.arguments, *traced.results), (*arguments, *results), strict=True)
+    encodings: Any = {(b.kind, b.name): found for a, b in pairs if (found := program.encodings.get((a.kind, a.name)))}
+    signature = dataclasses.replace(saved, arguments=arguments, results=results, requirements=traced.requirements)
+    return dataclasses.replace(program, signature=signature, tensors=tensors, encodings=encodings)

@@ -149,7 +149,12 @@ def get_engine(name: str, options: Mapping[str, Any] | None = None) -> Engine:
 
 
 def default_engine(
-    *, target: str | None = None, device_type: str = "cpu", sharded: bool = False, options: Collection[str] = ()
+    *,
+    target: str | None = None,
+    device_type: str = "cpu",
+    sharded: bool = False,
+    options: Collection[str] = (),
+    named_parameters: bool = False,
 ) -> str:
     """The preferred engine that reads the target, or runs on the device, and that knows the names in `options`."""
 
@@ -158,7 +163,7 @@ def default_engine(
 
     def rank(engine: type[Engine]) -> tuple[bool, ...]:
         knows_options = all(name in inspect.signature(engine).parameters for name in options)
-        return suits(engine), engine.targets[0] == target, knows_options
+        return suits(engine), engine.named_parameters >= named_parameters, engine.targets[0] == target, knows_options
 
     engines = [each for each in ENGINES.loaded().values() if each.preference or (target and each.targets[0] == target)]
     best = max(engines, key=lambda engine: (rank(engine), engine.preference))

@@ -9,7 +9,7 @@ from typing import Any
 from torchlower.errors import Location
 from torchlower.ir import printer
 from torchlower.ir.requirements import Requirement
-from torchlower.ir.sizes import Shape, Size
+from torchlower.ir.sizes import Shape, Size, SizeSymbol
 from torchlower.ir.traits import FIRST_INDEX, TRAITS, Trait
 from torchlower.ir.types import DType, TensorType
 
@@ -114,6 +114,13 @@ class Node:
     def indices(self) -> tuple[Value, ...]:
         """The operands that say where to read or write."""
         return self.operands[FIRST_INDEX.get(self.op, len(self.operands)) :]
+
+    @property
+    def bound_symbols(self) -> list[SizeSymbol]:
+        """The sizes that it gives values, for all later nodes. A composite passes on those of its body."""
+        if self.op == "composite":
+            return [symbol for node in self.attrs["body"].nodes for symbol in node.bound_symbols]
+        return [self.attrs["symbol"]] if self.op == "bind_size" else []
 
     def has(self, trait: Trait) -> bool:
         """Whether it has any of the given traits. A conversion from floats to integers is a jump too."""

@@ -9,6 +9,7 @@ import sympy
 from torchlower.errors import ArgumentError, UnsupportedError
 from torchlower.ir import sizes
 from torchlower.ir.graph import Graph, Node, Value
+from torchlower.ir.handlers import HANDLERS
 from torchlower.ir.kernels import KERNELS
 from torchlower.ir.primitives import InvalidIRError
 from torchlower.ir.sizes import Size, SizeSymbol
@@ -68,6 +69,8 @@ def _compute(node: Node, operands: Arrays, symbols: Bindings) -> Any:
             if not operands[0]:
                 raise ArgumentError(node["message"])
             return []
+        case "custom_call" if node["name"] in HANDLERS:
+            return HANDLERS[node["name"]](operands, node["attributes"])
         case "custom_call":
             raise UnsupportedError(f"the interpreter cannot run the custom call '{node['name']}'")
     attrs = substitute_attribute(node.attrs, symbols) if symbols else node.attrs

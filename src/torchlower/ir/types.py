@@ -24,6 +24,7 @@ class DType(enum.Enum):
     I16 = "int16"
     I32 = "int32"
     I64 = "int64"
+    F4X2 = "float4_e2m1fn_x2"  # two numbers in a byte; only a signature has it, and a graph has the bytes
     F8E4M3 = "float8_e4m3fn"
     F8E5M2 = "float8_e5m2"
     F8E4M3FNUZ = "float8_e4m3fnuz"
@@ -37,12 +38,13 @@ class DType(enum.Enum):
     C128 = "complex128"
 
     def __init__(self, name: str) -> None:
-        self.numpy: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name, name))
+        is_packed = name.endswith("_x2")
+        self.numpy: np.dtype[Any] = np.dtype([(name, "u1")] if is_packed else getattr(ml_dtypes, name, name))
         self.bits = 1 if name == "bool" else self.numpy.itemsize * 8
         self.is_bool = name == "bool"
         self.is_unsigned = name.startswith("uint")
         self.is_integer = "int" in name
-        self.is_float = "float" in name
+        self.is_float = "float" in name and not is_packed
         self.is_complex = name.startswith("complex")
         self.category = 3 if self.is_complex else 2 if self.is_float else 1 if self.is_integer else 0
 
@@ -54,6 +56,11 @@ class DType(enum.Enum):
     @staticmethod
     def of(array: np.ndarray) -> "DType":
         return _BY_NUMPY[array.dtype]
+
+    @property
+    def carrier(self) -> "DType":
+        """The type that a graph has for it."""
+        return DType.U8 if self is DType.F4X2 else self
 
     @property
     def real(self) -> "DType":

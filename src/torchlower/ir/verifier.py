@@ -35,11 +35,11 @@ def _verify_region(graph: Graph, bound: set[SizeSymbol]) -> None:
             types = [inferred] if isinstance(inferred, TensorType) else list(inferred)
             check(types == [result.type for result in node.results], f"'{node.op}' has the wrong result types")
             used = [size for type in types for size in type.shape] + [node.attrs.get("size", 0)]
-            unknown = sizes.symbols_in(*used) - bound
+            unknown = sizes.symbols_in(*used) - bound - set(node.bound_symbols)
             check(not unknown, f"the size {', '.join(map(str, unknown))} cannot be found from the arguments")
         for region in node.regions.values():
             _verify_region(region, bound)
-        if node.op == "bind_size":
-            bound = bound | {node["symbol"]}
+        if symbols := node.bound_symbols:
+            bound = bound | set(symbols)
         defined.update(node.results)
     check(defined.issuperset(graph.results), "a result is not defined in its graph")

@@ -10,7 +10,7 @@ from typing import Any
 
 from torchlower.errors import UnsupportedError
 from torchlower.ir import Graph, Node, Shape, Size, Value, ops, sizes
-from torchlower.ir.builder import building, current, trace_regions
+from torchlower.ir.builder import building, current
 from torchlower.ir.primitives import POINTWISE, dilated, identity_of
 from torchlower.ir.sizes import SizeSymbol
 from torchlower.passes.rewrite import Replacement, copy_node, inline, remove_dead_nodes
@@ -29,6 +29,16 @@ def pad_to_bounds(graph: Graph) -> Graph:
         results = inline(graph, [builder.argument(argument.type) for argument in graph.arguments], padder.rule)
         counts = [padder.count(size) for result in graph.results for size in result.shape if padder.varies(size)]
         return remove_dead_nodes(builder.finish(results + counts))
+
+
+def _describe_sizes(node: Node, needed: Sequence[SizeSymbol], found: Sequence[SizeSymbol]) -> dict[str, Any]:
+    """What a back end must know to skip the padding, where that would change the result."""
+    described: dict[str, Any] = {}
+    for side, values, symbols in (("operand", node.operands, needed), ("result", node.results, found)):
+        if symbols:
+            described[f"{side}_shapes"] = [[n if isinstance(n, int) else str(n) for n in x.shape] for x in values]
+            described[f"size_{side}s"] = [symbol.name for symbol in symbols]
+    return described
 
 
 class _Padder:
@@ -110,16 +120,28 @@ class _Padder:
         return self._fit(result, node.result.shape) if isinstance(result, Value) else result
 
     def _composite(self, node: Node, operands: list[Value]) -> Replacement:
-        """It stays whole unless its expansion needs a real size, which is not among its operands."""
+        """The real sizes that its expansion needs follow its operands, and those that it finds follow its results."""
         inner = list(node["body"].walk())
         involved = [size for each in (node, *inner) for x in (*each.operands, *each.results) for size in x.shape]
         involved += [each["size"] for each in inner if each.op == "size_value"]
         if not self.varies(*involved) and all(each.op != "bind_size" for each in inner):
             return None
-        if any(each.op not in POINTWISE | {"broadcast", "constant"} for each in inner):
+        if not node["kept"]:
             return inline(node["body"], operands, self.rule)
-        (body,), _ = trace_regions([lambda *given: inline(node["body"], given, self.rule)], [x.type for x in operands])
-        return current().emit("composite", operands, {**node.attrs, "body": body})
+        found, outer = node.bound_symbols, dict(self._values)
+        with building(current()) as builder:
+            arguments = [builder.argument(x.type) for x in operands]
+            given = {symbol: builder.argument(x.type) for symbol, x in outer.items()}
+            self._values.update(given)
+            results = inline(node["body"], arguments, self.rule)
+            body = remove_dead_nodes(builder.finish([*results, *(self._values[symbol] for symbol in found)]))
+        used = body.users()
+        needed = [symbol for symbol in outer if given[symbol] in used]
+        body.arguments = [*arguments, *(given[symbol] for symbol in needed)]
+        attrs = {**node.attrs, "body": body, "attributes": node["attributes"] | _describe_sizes(node, needed, found)}
+        made = current().emit("composite", [*operands, *(outer[symbol] for symbol in needed)], attrs)
+        self._values.update({**outer, **dict(zip(found, made[len(results) :], strict=True))})
+        return made[: len(results)]
 
     def _with_regions(self, node: Node, operands: list[Value]) -> Sequence[Value]:
         """Traced afresh, so that the regions capture the counts that they use."""

@@ -73,7 +73,9 @@ def rewrite_regions(node: Node, operands: Sequence[Value], rule: Rule, stage: st
 
 
 def has_effects(node: Node) -> bool:
-    return node.has(Trait.EFFECT) or any(inner.op == "assert" for r in node.regions.values() for inner in r.walk())
+    if node.has(Trait.EFFECT) or node.bound_symbols:
+        return True
+    return any(inner.op == "assert" for region in node.regions.values() for inner in region.walk())
 
 
 def remove_dead_nodes(graph: Graph) -> Graph:

@@ -121,7 +121,7 @@ def _known(x: Value, through_broadcast: bool) -> np.ndarray | None:
 
 
 def _are_packed_weights(array: np.ndarray) -> bool:
-    return array.dtype in (np.int8, np.uint8) and array.size > SMALL_CONSTANT
+    return array.itemsize == 1 and array.dtype != np.bool_ and array.size > SMALL_CONSTANT
 
 
 def _constant_key(array: np.ndarray) -> Hashable:

@@ -12,17 +12,17 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from torchlower.errors import LoadError
+from torchlower.errors import LoadError, Location
 from torchlower.options import CompileOptions
 from torchlower.serialization import envelope
 from torchlower.serialization.files import CHECKSUMS, TensorFile, tensor_bytes
 from torchlower.serialization.record import Entry, ModuleRecord
-from torchlower.serialization.saving import SAVED_OPTIONS, STAMP, waiting_path, weights_path
+from torchlower.serialization.saving import SAVED_IF_SET, SAVED_OPTIONS, STAMP, waiting_path, weights_path
 from torchlower.serialization.schema import decode_signature, decode_type
 from torchlower.serialization.weights import Checkpoint, Tensors, conformed, with_checkpoint
 from torchlower.signature import Signature, Slot
 from torchlower.targets.target import TARGETS
-from torchlower.targets.text import Text
+from torchlower.targets.text import Hazard, Text
 from torchlower.tensors import TORCH_DTYPES
 
 _MALFORMED = (KeyError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError, zlib.error)
@@ -32,9 +32,9 @@ def read_record(path: str | os.PathLike[str], weights: Checkpoint | None) -> Mod
     path = Path(path)
     text, description = envelope.unwrap(path)
     try:
-        options = CompileOptions(
-            target=description["target"], **{key: description["options"][key] for key in SAVED_OPTIONS}
-        )
+        saved = [*SAVED_OPTIONS, *(key for key in SAVED_IF_SET if key in description["options"])]
+        options = CompileOptions(target=description["target"], **{key: description["options"][key] for key in saved})
+        hazards = [Hazard(engine, fault, Location(*place)) for engine, fault, *place in description.get("hazards", ())]
         functions = {function["name"]: function for function in description["functions"]}
         if options.target not in TARGETS.names() or not functions:
             raise ValueError("it names no known target, or no function")
@@ -48,7 +48,7 @@ def read_record(path: str | os.PathLike[str], weights: Checkpoint | None) -> Mod
         raise LoadError(f"{path} is damaged: its description cannot be read ({error!r})") from error
     if weights is not None:
         tensors = with_checkpoint(signatures, tensors, weights)
-    return ModuleRecord(Text([text]), options, signatures, entries, tensors)
+    return ModuleRecord(Text([text], hazards), options, signatures, entries, tensors)
 
 
 def _entry(function: Any) -> Entry:

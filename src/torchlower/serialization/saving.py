@@ -13,6 +13,7 @@ import safetensors.torch
 import torch
 
 from torchlower.errors import LoadError
+from torchlower.options import TEXT_OPTIONS
 from torchlower.serialization import envelope
 from torchlower.serialization.files import CHECKSUMS, TensorFile, checksums, locked, replacing, write_safetensors
 from torchlower.serialization.record import ModuleRecord
@@ -21,6 +22,7 @@ from torchlower.serialization.weights import Tensors
 from torchlower.tensors import lacks_values
 
 SAVED_OPTIONS = ("assertions", "narrow_f64")
+SAVED_IF_SET = tuple(TEXT_OPTIONS)
 STAMP = "torchlower.checksum"  # in a weights file's metadata; it pairs the file with its text
 
 
@@ -88,8 +90,12 @@ def _chunks(record: ModuleRecord, keys: Mapping[str, Any], values: Mapping[str, 
         function["result_types"] = list(map(encode_type, entry.results))
         functions.append({**function, "checks": entry.checks, "failures": entry.failures})
     options = {name: getattr(record.options, name) for name in SAVED_OPTIONS}
-    description = {"target": record.options.target, "options": options, "functions": functions, "values": values}
-    return envelope.wrap(record.text.chunks(), description)
+    options |= {name: True for name in SAVED_IF_SET if getattr(record.options, name)}
+    description: dict[str, Any] = {"target": record.options.target, "options": options, "functions": functions}
+    if hazards := dict.fromkeys(record.text.hazards):
+        places = ((each, each.location) for each in hazards)
+        description["hazards"] = [[each.engine, each.fault, at.operator, at.file, at.line] for each, at in places]
+    return envelope.wrap(record.text.chunks(), {**description, "values": values})
 
 
 def _identity(tensor: torch.Tensor) -> Hashable:
@@ -98,22 +104,27 @@ def _identity(tensor: torch.Tensor) -> Hashable:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
-def _stored(tensors: Tensors) -> tuple[dict[str, dict[str, str]], dict[str, torch.Tensor]]:
-    """Each function's key for each slot, and the value for each key. Functions that share a tensor share its key."""
+def storage_keys(tensors: Tensors) -> dict[str, dict[str, str]]:
+    """Each function's key in the file for each slot. Functions that share a tensor share its key."""
     key_of: dict[Hashable, str] = {}
-    taken, storages, stored = set(), set(), {}
+    taken = set()
     for function, by_slot in tensors.items():
         for name, tensor in by_slot.items():
-            if _identity(tensor) in key_of:
-                continue
-            key = key_of[_identity(tensor)] = f"{function}/{name}" if name in taken else name
-            taken.add(key)
-            if not lacks_values(tensor):
+            taken.add(key_of.setdefault(_identity(tensor), f"{function}/{name}" if name in taken else name))
+    return {f: {name: key_of[_identity(t)] for name, t in by_slot.items()} for f, by_slot in tensors.items()}
+
+
+def _stored(tensors: Tensors) -> tuple[dict[str, dict[str, str]], dict[str, torch.Tensor]]:
+    """The keys, and the value for each."""
+    keys, storages, stored = storage_keys(tensors), set(), {}
+    for function, by_slot in tensors.items():
+        for name, tensor in by_slot.items():
+            if (key := keys[function][name]) not in stored and not lacks_values(tensor):
                 value = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
                 value = torch.view_as_real(value) if value.is_complex() else value
                 stored[key] = value.clone() if value.untyped_storage().data_ptr() in storages else value
                 storages.add(value.untyped_storage().data_ptr())
-    return {f: {name: key_of[_identity(t)] for name, t in by_slot.items()} for f, by_slot in tensors.items()}, stored
+    return keys, stored
 
 
 def _is_ours(path: Path) -> bool:

@@ -1,6 +1,7 @@
 """Replaces the infinities in a module's text, for hardware that has none."""
 
 import re
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -28,4 +29,4 @@ def _finite(piece: Piece) -> Piece:
 
 def without_infinities(text: Text) -> Text:
     """Each infinite constant becomes the nearest finite number of its type."""
-    return Text(list(map(_finite, text.pieces)))
+    return replace(text, pieces=list(map(_finite, text.pieces)))

@@ -12,6 +12,7 @@ from torchlower.passes.pipeline import Pass, Pipeline, run_pipeline
 from torchlower.passes.simplify import simplify
 from torchlower.plugins import Registry
 from torchlower.targets.finite import without_infinities
+from torchlower.targets.outlining import outline
 from torchlower.targets.text import Text
 
 Write = TypeVar("Write", bound=Callable[[dict[str, Graph]], str])
@@ -30,6 +31,9 @@ class Target:
     dynamic_shapes: ClassVar[bool] = True
     has_f64: ClassVar[bool] = True
     shards: ClassVar[bool] = False  # whether it prints `options.partitionings`
+    # The options on how text is written that it obeys, of `TEXT_OPTIONS`. Any other is refused.
+    text_options: ClassVar[Collection[str]] = ()
+    names_weights: ClassVar[bool] = False  # whether its functions are `func.func`, whose arguments can carry names
     reads_aten: ClassVar[bool] = False  # whether `write` takes ATen programs in place of graphs
     in_jaxlib: ClassVar[bool] = False  # whether JAX's build of MLIR parses it; IREE's parses the others
 
@@ -51,7 +55,7 @@ class Target:
         raise NotImplementedError(f"the target '{self.name}' must define write")
 
     def legalize(self, graph: Graph, options: CompileOptions) -> Graph:
-        return run_pipeline(self.pipeline(options), graph)
+        return run_pipeline([*self.pipeline(options), *[outline] * options.outline], graph)
 
     def text(self, functions: Mapping[str, Any], options: CompileOptions) -> Text:
         text = self.write(functions, options)

@@ -69,11 +69,21 @@ def _location(location: Location) -> str:
     return f" loc({quote(name)}({place}))" if name else f" loc({place})"
 
 
+@dataclass(frozen=True)
+class Hazard:
+    """A place where plain text would meet an engine's known fault, which the default text works around."""
+
+    engine: str
+    fault: str
+    location: Location
+
+
 @dataclass
 class Text:
     """Pieces of text. An array stands for its `dense<...>` attribute, and a location for its ` loc(...)`."""
 
     pieces: list[Piece] = field(default_factory=list)
+    hazards: list[Hazard] = field(default_factory=list)
 
     def extend(self, pieces: Iterable[Piece]) -> None:
         self.pieces.extend(pieces)

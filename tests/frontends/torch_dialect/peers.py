@@ -7,7 +7,8 @@ from torch_mlir import ir
 from torch_mlir.dialects import torch as torch_dialect
 from torch_mlir.passmanager import PassManager
 
-from torchlower.driver.torch_mlir_pipelines import parse_pipeline, read_module, run_passes
+from torchlower.driver.torch_mlir_passes import parse_pipeline
+from torchlower.driver.torch_mlir_pipelines import read_module, run_passes
 
 TO_STABLEHLO = "builtin.module(torch-backend-to-stablehlo-backend-pipeline)"
 
@@ -37,7 +38,7 @@ def operators_in(module):
 
 def read_back(text, pipeline=TO_STABLEHLO):
     module = read_module(str(text), "<test>")
-    run_passes(module, parse_pipeline(pipeline))
+    run_passes(module, parse_pipeline(pipeline), file="<test>")
     return module
 
 

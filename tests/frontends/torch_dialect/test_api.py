@@ -48,7 +48,11 @@ def run_on_xla(text, module):
 def test_same_parameters_as_torch_mlir(ours, theirs):
     def described(function):
         parameters = inspect.signature(function).parameters.values()
-        return [(p.name, p.kind, getattr(p.default, "value", p.default)) for p in parameters]
+        return [
+            (p.name, p.kind, getattr(p.default, "value", p.default))
+            for p in parameters
+            if p.name not in ("plain", "outline")
+        ]
 
     assert described(ours) == described(theirs)
 
@@ -62,8 +66,8 @@ def test_output_type():
         OutputType.get("hlo")
 
 
-@pytest.mark.parametrize(("name", "advice"), [("fx_importer", "several functions"), ("hooks", 'weights="external"')])
-def test_importer_objects_are_refused_with_advice(name, advice):
+@pytest.mark.parametrize(("name", "advice"), [("fx_importer", "FxImporter"), ("hooks", "FxImporterHooks")])
+def test_objects_of_other_classes_are_refused(name, advice):
     for function, model in ((fx.export_and_import, EXPORTED), (fx.stateless_fx_import, EXPORTED.graph_module)):
         with pytest.raises(TorchMlirCompilerError, match=f"{name}.*{advice}"):
             function(model, **{name: object()})
@@ -108,8 +112,6 @@ def test_printing_a_module(capsys):
     module.dump()
     module.operation.print()
     assert capsys.readouterr() == (str(module), str(module))
-    with pytest.raises(AttributeError, match=r"not an mlir\.ir\.Module"):
-        _ = module.body
 
 
 @pytest.mark.parametrize("target", OutputType)
@@ -163,7 +165,7 @@ def test_the_pipeline_for_functions_gives_the_contract():
 @pytest.mark.parametrize(
     ("pipeline", "message"),
     [
-        (f"builtin.module({TO_CONTRACT},func.func(canonicalize))", "no pass or pipeline 'canonicalize'"),
+        (f"builtin.module({TO_CONTRACT},func.func(tidy))", "no pass or pipeline 'tidy'"),
         ("builtin.module(torch-backend-to-stablehlo-pipeline)", "did you mean 'torch-backend-to-stablehlo-backend"),
         (f"builtin.module({TO_CONTRACT}{{max-iterations=2}})", "no option 'max-iterations'"),
         (f"builtin.module({TO_CONTRACT}", "not of the form"),
@@ -214,7 +216,11 @@ def test_opt_reads_bytecode_from_a_pipe_and_prints_each_stage(tmp_path, capsys, 
 def test_opt_fails_with_a_message(raw_file, tmp_path, capsys):
     other = tmp_path / "other.mlir"
     other.write_text(str(torchlower.lower(EXPORTED)))
-    for words, message in ([["--cse", raw_file], "'cse'"], [[f"{raw_file}x"], "No such file"], [[str(other)], "Torch"]):
+    for words, message in (
+        [["--tidy", raw_file], "'tidy'"],
+        [[f"{raw_file}x"], "No such file"],
+        [[f"-{TO_CONTRACT}", str(other)], "Torch"],
+    ):
         assert opt.main([*words, "-o", str(tmp_path / "out")]) == 1
         assert message in capsys.readouterr().err
     assert not (tmp_path / "out").exists()

@@ -99,7 +99,7 @@ def test_constants_are_read_exactly(dtype, count):
     constant = (torch.randn(count, dtype=torch.complex64 if dtype.is_complex else None) * 50).to(dtype)
     constant[-1] = -torch.inf if dtype.is_floating_point else 0
     written = torchlower.lower(lambda x: torch.cat([x, constant]), torch.ones(1, dtype=dtype), target="raw")
-    (program,) = read_back(written, "").programs.values()
+    (program,) = read_back(written, "torch-reduce-op-variants").programs.values()
     (node,) = program.graph.find_nodes(op="get_attr")
     torch.testing.assert_close(node.meta["attribute"], constant, rtol=0, atol=0)
 
@@ -112,7 +112,7 @@ def test_saved_module_is_lowered_further_and_called_as_before(tmp_path):
     assert_matches(module.compile()(inputs[0], tokens=inputs[1]), tensors_in(model(*inputs)))
 
 
-TENSOR = "!torch.vtensor<[2],f32>"
+TENSOR, LONGER = "!torch.vtensor<[2],f32>", "!torch.vtensor<[3],f32>"
 
 
 @pytest.mark.parametrize(
@@ -123,8 +123,10 @@ TENSOR = "!torch.vtensor<[2],f32>"
             f'%0 = torch.operator "torch.my.op"(%x) : ({TENSOR}) -> {TENSOR}',
             r"(?s)my\.op: PyTorch has no such.*<test>:2",
         ),
-        (f"%0 = torch.vtensor.literal(dense_resource<__elided__> : tensor<2xf32>) : {TENSOR}", "left out"),
-        (f"%0 = torch.aten.relu %x : {TENSOR} -> !torch.vtensor<[3],f32>", r"shape \[2\], but its type"),
+        (
+            f"%0 = torch.aten.relu %x : {TENSOR} -> {LONGER}\n%1 = torch.aten.relu %0 : {LONGER} -> {LONGER}",
+            r"shape \[2\], but its type",
+        ),
     ],
 )
 def test_bad_text_is_refused_at_its_line(line, message):

@@ -5,6 +5,7 @@ from typing import Any
 
 from torchlower.engines.engine import Code, Engine, Job
 from torchlower.errors import UnsupportedError
+from torchlower.ir.handlers import HANDLERS
 from torchlower.ir.interpreter import interpret
 from torchlower.options import IR
 from torchlower.passes.pipeline import Pipeline
@@ -21,6 +22,6 @@ class Interpreter(Engine):
 
     def load(self, code: Code) -> Callable[..., Any]:
         for node in code.graph.walk():
-            if node.op == "custom_call":
+            if node.op == "custom_call" and node["name"] not in HANDLERS:
                 raise refusal(node, UnsupportedError(f"nothing supplies the custom call '{node['name']}'"), "engine")
         return lambda *arrays: interpret(code.graph, arrays)

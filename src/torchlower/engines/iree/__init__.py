@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from torchlower.engines.engine import Code, Engine, Executable, Job
 from torchlower.engines.iree import tuning
@@ -18,6 +19,7 @@ class Iree(Engine):
     dynamic_shapes = True
     external_weights = True
     raises_assertions = True
+    named_parameters = True
     preference = 10
     second_opinion = (
         "iree",
@@ -28,6 +30,7 @@ class Iree(Engine):
     def __init__(self, flags: Sequence[str] = (), device: str = "local-task") -> None:
         with needs_extra("iree", "the engine 'iree'"):
             self.compiler = importlib.import_module(f"{__name__}.compiling").Compiler(flags, device)
+            self._handlers = importlib.import_module(f"{__name__}.handlers")
             self._runtime = importlib.import_module(f"{__name__}.runtime").Runtime(device)
 
     def pipeline(self, job: Job) -> Pipeline:
@@ -37,4 +40,5 @@ class Iree(Engine):
         return tuning.windowed_updates(graph, updates) if graph and self._runtime.on_host else {}
 
     def executable(self, code: Code) -> Executable:
-        return self._runtime.load(self.compiler.compile(code), code)
+        imports = self._handlers.Imports(code.text)
+        return self._runtime.load(self.compiler.compile(replace(code, text=imports.text)), code, imports.modules)

@@ -20,9 +20,7 @@ _FLAGS = {
     "--iree-input-demote-f64-to-f32": "false",
     "--iree-opt-strip-assertions": "false",
     "--iree-vm-emit-polyglot-zip": "false",
-}
-# IREE mixes up the sizes and buffers that a structured loop carries. Our Linalg has blocks; the others cannot.
-_STRUCTURED_FLAGS = {
+    # IREE mixes up the sizes and buffers that a structured loop carries, and fails to schedule some.
     "--iree-preprocessing-pass-pipeline": "builtin.module(util.func(iree-top-level-scf-to-cfg))",
 }
 _HOST_FLAGS = {
@@ -47,12 +45,10 @@ class Compiler:
         if given & _TARGET_FLAGS:
             given |= _TARGET_FLAGS
         self.flags = [f"{name}={value}" for name, value in defaults.items() if name not in given] + flags
-        self._structured_flags = [f"{name}={value}" for name, value in _STRUCTURED_FLAGS.items() if name not in given]
 
     def compile(self, code: Code) -> bytes:
         aliases = {len(code.weights) + at: f"iree.abi.output = {result} : index" for at, result in code.donated.items()}
-        text = annotate_main(code.text, aliases)
-        flags = [*self._structured_flags, *self.flags] if is_structured(text) else self.flags
+        text, flags = annotate_main(code.text, aliases), self.flags
 
         def build() -> Any:
             linalg = guarded_linalg(text) if is_structured(text) else text

@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import iree.runtime as hal
@@ -16,6 +16,7 @@ from torchlower.engines.engine import Code
 from torchlower.engines.iree.compiling import FIRST_PROCESS, is_structured
 from torchlower.errors import ArgumentError, LoweringError
 from torchlower.ir import DType
+from torchlower.targets.weight_names import SCOPE
 from torchlower.tensors import to_array, to_tensor
 
 _ELEMENT_TYPES = {
@@ -32,14 +33,16 @@ _SMALL = 1 << 14  # bytes; a copy of less than this is cheaper than sharing
 _INHERITED: list[Any] = []  # freeing a parent's device would wait for its threads
 _FAILED_ASSERTION = re.compile(r"FAILED_PRECONDITION; (.*?)(?:; \n|; $|$)", re.DOTALL)
 
+Imports = Callable[[Any], list[Any]]  # gives the modules that a context needs, which use this memory
+
 
 class Runtime:
     def __init__(self, device: str) -> None:
         self._uri, self.on_host = device, device.startswith("local")
         _device(device)
 
-    def load(self, bytecode: bytes, code: Code) -> "Executable":
-        return Executable(self._uri, bytecode, code)
+    def load(self, bytecode: bytes, code: Code, imports: Imports = lambda _: []) -> "Executable":
+        return Executable(self._uri, bytecode, code, imports)
 
 
 def _device(uri: str) -> Any:
@@ -104,7 +107,8 @@ class _Memory:
 
 
 class Executable:
-    def __init__(self, uri: str, bytecode: bytes, code: Code) -> None:
+    def __init__(self, uri: str, bytecode: bytes, code: Code, imports: Imports) -> None:
+        self._imports, self._parameters, self._read = imports, code.parameters, list[Any]()
         self._uri, self._overwritten = uri, {result: argument for argument, result in code.donated.items()}
         self._result_types = [result.dtype for result in code.results]
         # IREE may write over an argument that a program only updates a copy of. Our Linalg gives it no occasion to.
@@ -117,25 +121,41 @@ class Executable:
         self._weights = [self._memory.upload(weight, borrow=False) for weight in code.weights]
 
     def _open(self) -> None:
-        device = _device(self._uri)
+        self._device = _device(self._uri)
+        self._memory = _Memory(self._device, self._uri.startswith("local"), self._lends)
+        self._context = None if self._parameters else self._new_context([])
+        self._lock, self._process = threading.Lock(), os.getpid()  # a context runs one call at a time
+
+    def _new_context(self, others: Sequence[Any]) -> Any:
+        modules = [hal.create_hal_module(_instance(), self._device), *others, *self._imports(self._memory)]
         try:
-            self._context = hal.VmContext(_instance(), [hal.create_hal_module(_instance(), device), self._module])
+            return hal.VmContext(_instance(), [*modules, self._module])
         except (ValueError, RuntimeError, IndexError) as error:
             raise LoweringError(f"IREE cannot load the module: {error}", "engine") from error
-        self._memory = _Memory(device, self._uri.startswith("local"), self._lends)
-        self._lock, self._process = threading.Lock(), os.getpid()  # a context runs one call at a time
+
+    def _context_for(self, parameters: Sequence[torch.Tensor]) -> Any:
+        """A context reads its parameters when it is made, so other values need another."""
+        versions = [(x.data_ptr(), x.is_inference() or x._version) for x in parameters]
+        if self._context is None or versions != [version for version, _ in self._read]:
+            index = hal.ParameterIndex()
+            for name, tensor in dict(zip(self._parameters, parameters, strict=True)).items():
+                index.add_buffer(name, to_array(tensor).reshape(-1).view(np.uint8))
+            provider = hal.create_io_parameters_module(_instance(), index.create_provider(SCOPE))
+            self._context, self._read = self._new_context([provider]), list(zip(versions, parameters, strict=True))
+        return self._context
 
     def __call__(self, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         if self._process != os.getpid():
             _INHERITED.append((self._context, self._memory))
             self._open()
+        parameters, arguments = arguments[: len(self._parameters)], arguments[len(self._parameters) :]
         views = [self._memory.upload(to_array(argument), borrow=True) for argument in arguments]
         inputs, outputs = hal.VmVariantList(len(self._weights) + len(views)), hal.VmVariantList(len(self._result_types))
         for view in (*self._weights, *views):
             inputs.push_ref(view.ref)
         try:
             with self._lock:
-                self._context.invoke(self._function, inputs, outputs)
+                self._context_for(parameters).invoke(self._function, inputs, outputs)
         except (RuntimeError, ValueError) as error:
             if failed := _FAILED_ASSERTION.search(str(error)):
                 raise ArgumentError(failed[1]) from None

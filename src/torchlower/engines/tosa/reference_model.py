@@ -13,6 +13,7 @@ import tosa_tools
 
 from torchlower.errors import ArgumentError, LoweringError
 from torchlower.ir import TensorType
+from torchlower.targets.attributes import unquote
 from torchlower.tensors import to_array, to_tensor
 
 LEVELS = {"none": "NONE", "8k": "EIGHTK"}
@@ -27,17 +28,12 @@ def _run_tool(name: str, *arguments: str, folder: Path) -> str | None:
     return "\n".join(lines[:12]) or f"{name} ended with status {run.returncode}" if run.returncode else None
 
 
-def _unquoted(literal: str) -> str:
-    raw = re.sub(rb"\\([0-9A-F]{2})", lambda escape: bytes([int(escape[1], 16)]), literal.strip('"').encode())
-    return raw.decode(errors="replace")
-
-
 def with_only(text: str, entry: str) -> str:
     """The module with one of its functions, named `main`: the model runs nothing else."""
     headers = list(re.finditer(rf"func\.func @({_STRING}|[\w$.]+)\(", text))
     ends = [header.start() for header in headers[1:]] + [text.rindex("}")]
     for header, end in zip(headers, ends, strict=False):
-        if _unquoted(header[1]) == entry:
+        if (unquote(header[1]) if header[1][0] == '"' else header[1]) == entry:
             if len(headers) == 1 and entry == "main":
                 return text
             return f"{text[: headers[0].start()]}func.func @main({text[header.end() : end]}}}\n"
@@ -48,7 +44,7 @@ class Executable:
     def __init__(self, text: str, level: str, results: Sequence[TensorType]) -> None:
         self._level, self._results = level, results
         checks = re.findall(rf"torchlower\.check = ({_STRING}), torchlower\.code = (\d+)", text)
-        self._messages = {code: _unquoted(message) for message, code in checks}
+        self._messages = {code: unquote(message) for message, code in checks}
         self._directory = tempfile.TemporaryDirectory(prefix="torchlower-tosa-")
         self._folder = Path(self._directory.name)
         self._serialize(text)

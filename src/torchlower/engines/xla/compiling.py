@@ -13,6 +13,8 @@ from jax.interpreters.mlir import make_ir_context, module_to_bytecode
 from torchlower.engines import cache
 from torchlower.engines.annotations import annotate_main
 from torchlower.engines.xla import cluster
+from torchlower.engines.xla.callbacks import has_handled_calls, load_with_callbacks
+from torchlower.engines.xla.quantized import has_quantized_types, load_quant_dialect, remove_quantized_types
 from torchlower.errors import ArgumentError, LoweringError
 
 _OPTIONS = {"xla_allow_excess_precision": False}  # or a round trip through bf16 would be dropped
@@ -41,18 +43,24 @@ def compile_text(
     assignment = [[device.id for device in devices]]
     settings = jax_backend.get_compile_options(1, len(devices), assignment, env_options_overrides=options)
     settings.executable_build_options.use_shardy_partitioner = True
+    is_on_host = len(devices) == 1 and client.platform == "cpu"
+    calls_python = is_on_host and has_handled_calls(text)
 
     def build() -> Any:
-        ready = entry == "main" and "?x" not in text and "@shape_assertion" not in text
+        ready = (
+            entry == "main" and "?x" not in text and "@shape_assertion" not in text and not has_quantized_types(text)
+        )
         try:
             module = annotate_main(text, aliases) if ready else _static_main(text, entry, shapes, aliases)
+            if calls_python:
+                return load_with_callbacks(module, devices, settings), None
             loaded = client.compile_and_load(module, list(devices), settings)
         except (jax.errors.JaxRuntimeError, ir.MLIRError) as error:
             raise LoweringError(f"XLA cannot compile the module: {str(error)[:1500]}", "engine") from error
         return loaded, lambda: client.serialize_executable(loaded)
 
     flags = os.environ.get("XLA_FLAGS", "")
-    if len(devices) > 1 or client.platform != "cpu" or "xla_dump" in f"{flags}{options}":
+    if calls_python or not is_on_host or "xla_dump" in f"{flags}{options}":
         return build()[0]
     effort = settings.executable_build_options.optimization_level, jax.config.read("jax_disable_most_optimizations")
     key = [
@@ -67,6 +75,8 @@ def compile_text(
 def _static_main(text: str, entry: str, shapes: Sequence[Sequence[Any]], aliases: Mapping[int, str]) -> Any:
     """XLA runs only `main`, and only at static shapes: this makes `entry` such a one."""
     with make_ir_context(), ir.Location.unknown():
+        if has_quantized_types(text):
+            load_quant_dialect()
         module = ir.Module.parse(text)
         functions = {op.name.value: op for op in module.body.operations if op.operation.name == "func.func"}
         if entry not in functions:
@@ -90,6 +100,8 @@ def _static_main(text: str, entry: str, shapes: Sequence[Sequence[Any]], aliases
             dictionaries = [ir.DictAttr.get({mark.name: mark.attr for mark in each}) for each in marks]
             main.attributes["arg_attrs"] = ir.ArrayAttr.get(dictionaries)
         main.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(inputs, main.type.results))
+        if has_quantized_types(text):
+            remove_quantized_types(module)
         bytecode = module_to_bytecode(module)
     try:
         return jax_mlir.refine_polymorphic_shapes(

@@ -3,18 +3,16 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import sympy
 import torch
-from torch.utils import _pytree as pytree
 
-from torchlower.errors import ArgumentError, UnsupportedError
+from torchlower.errors import ArgumentError
 from torchlower.frontends.pytorch.capture.locations import COMPOSITE_NAMES
 from torchlower.frontends.pytorch.capture.mutating import is_users_writer
-from torchlower.frontends.pytorch.capture.operators import parameters, resolve
+from torchlower.frontends.pytorch.capture.operators import resolve
+from torchlower.frontends.pytorch.custom_calls import CustomCall
 from torchlower.frontends.pytorch.rules import registry
-from torchlower.ir import TensorType, Value, ops
-from torchlower.ir.builder import current
-from torchlower.tensors import ir_dtype
+from torchlower.ir import Value
+from torchlower.ir.handlers import HANDLERS
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _M = TypeVar("_M", bound=type[torch.nn.Module])
@@ -42,6 +40,7 @@ def decomposition(operator: Any) -> Callable[[_F], _F]:
         for overload in overloads:
             registry.DECOMPOSITIONS[overload] = function
             registry.RULES.pop(overload, None)
+            registry.RULES.pop(overload.name(), None)
         return function
 
     return register
@@ -68,35 +67,22 @@ def rule(operator: Any) -> Callable[[_F], _F]:
     return register
 
 
-def custom_call(operator: Any, name: str | None = None) -> None:
-    """Emits the operator as a call of `name`, for the user's back end to supply. `name` defaults to "library.op"."""
-    for overload in _overloads(operator):
+def custom_call(operator: Any, name: str | None = None, *, handler: Callable[..., Any] | None = None) -> None:
+    """Emits the operator as a call of `name`, for the user's back end to supply. `name` defaults to "library.op".
+
+    `handler` takes the operator's arguments and does what it does, so that our engines can run the call.
+    """
+    overloads = _overloads(operator)
+    if handler is not None and not callable(handler):
+        raise ArgumentError(f"a handler must be a function, not {handler!r}")
+    if handler is not None and name is not None and len(overloads) > 1:
+        raise ArgumentError(f"{operator} has several overloads, which one name cannot tell apart; register each")
+    for overload in overloads:
         target = _checked_name(str(overload).removesuffix(".default") if name is None else name)
-        _set_rule(overload, _custom_call_rule(overload, target))
-
-
-def _custom_call_rule(overload: Any, name: str) -> Callable[..., Any]:
-    positional = [parameter for parameter, by_name, _ in parameters(overload) if not by_name]
-
-    def emit(*args: Any, **kwargs: Any) -> Any:
-        operands, attributes = [], {}
-        for parameter, argument in (*zip(positional, args, strict=True), *kwargs.items()):
-            leaves = pytree.tree_leaves(argument)
-            if any(isinstance(leaf, Value | sympy.Expr) for leaf in leaves):
-                operands += [ops.as_value(leaf) for leaf in leaves if leaf is not None]
-            else:
-                attributes[parameter] = argument
-        call = registry.current_call()
-        examples, nesting = pytree.tree_flatten(call.node.meta.get("val"))
-        if not examples or not all(isinstance(example, torch.Tensor) for example in examples):
-            raise UnsupportedError("a custom call must give tensors, and nothing else")
-        results = [TensorType(map(call.size, example.shape), ir_dtype(example.dtype)) for example in examples]
-        made = current().emit(
-            "custom_call", operands, {"name": name, "attributes": attributes, "types": tuple(results)}
-        )
-        return pytree.tree_unflatten(made, nesting)
-
-    return emit
+        call = CustomCall(overload, target, handler)
+        _set_rule(overload, call)
+        HANDLERS.pop(target, None)
+        HANDLERS.update({} if handler is None else {target: call.run_on_arrays})
 
 
 def composite(name: str) -> Callable[[_M], _M]:

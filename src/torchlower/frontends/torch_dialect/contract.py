@@ -11,15 +11,15 @@ from torchlower.frontends.torch_dialect.vocabulary import operator_name, registe
 # The operators that the dialect's back ends convert directly; a name without an overload stands for all of them.
 _CORE_NAMES = """
     abs acos acosh add asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_not bitwise_or
-    bitwise_right_shift bitwise_xor ceil clamp cos cosh div eq erf exp expm1 floor fmod ge gelu gelu_backward gt isinf
+    bitwise_right_shift bitwise_xor ceil clamp cos cosh div eq erf exp expm1 floor ge gelu gelu_backward gt isinf
     le log log10 log1p log2 logical_and logical_not logical_or logical_xor lt maximum minimum mul ne neg pow reciprocal
     relu remainder round.default rsqrt sigmoid sin sinh sqrt sub tan tanh threshold_backward where.self imag real
     cat constant_pad_nd diagonal flip permute slice slice_scatter squeeze.dim transpose tril triu unfold unsqueeze
     view.dtype view_as_complex view_as_real
     bmm mm avg_pool2d avg_pool3d max_pool2d_with_indices_backward
-    cumprod cumsum max.default max.dim min.default min.dim prod sort sum topk
+    cumprod cumsum max.default max.dim min.default min.dim prod sort.default sum
     embedding gather index_select scatter.src scatter_add scatter_reduce nonzero
-    rand randn randint bernoulli.default uniform
+    uniform
 """
 _CORE = frozenset(f"aten.{name}" for name in _CORE_NAMES.split())
 _ABOUT_NUMBERS = (aten.sym_size.int, aten.sym_numel.default, aten.item.default, aten._local_scalar_dense.default)

@@ -29,21 +29,29 @@ class Literals:
         text = self._module.operation.get_asm()
         return dict(_BLOB.findall(text, max(text.rfind("\n{-#\n"), 0)))
 
+    def is_missing(self, literal: Any) -> bool:
+        """Whether its values were left out when the module was printed."""
+        try:
+            is_resource = not hasattr(literal.attributes["value"], "is_splat")
+        except TypeError:  # the bindings have no class for complex elements
+            return False
+        kind, name = _printed(literal) if is_resource else ("", "")
+        return kind == "dense_resource" and name not in self._resources
+
     def tensor(self, literal: Any, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         if literal.result not in self._tensors:
-            elements = self._elements(literal, ir_dtype(dtype))
+            elements = self.elements(literal, ir_dtype(dtype))
             if elements.size not in (1, np.prod(shape)):
                 raise UnsupportedError(f"the constant holds {elements.size} elements, but its shape is {shape}")
             array = np.full(shape, elements[0]) if elements.size == 1 else elements.reshape(shape)
             self._tensors[literal.result] = to_tensor(array)
         return self._tensors[literal.result]
 
-    def _elements(self, literal: Any, dtype: DType) -> np.ndarray:
+    def elements(self, literal: Any, dtype: DType, attribute: str = "value") -> np.ndarray:
         try:
-            return np.array(memoryview(literal.attributes["value"]), dtype.numpy).reshape(-1)
+            return np.array(memoryview(literal.attributes[attribute]), dtype.numpy).reshape(-1)
         except (TypeError, BufferError, ValueError):
-            printed = literal.get_asm(use_local_scope=True, assume_verified=True).partition("(")[2]
-        kind, _, body = printed.rpartition("> : tensor<")[0].partition("<")
+            kind, body = _printed(literal)
         if kind == "dense_resource":
             if body not in self._resources:
                 raise UnsupportedError("the constant's values were left out when the module was printed")
@@ -54,6 +62,17 @@ class Literals:
             return np.frombuffer(bytes.fromhex(body[3:-1]), dtype.numpy)
         part = dtype.real if dtype.is_complex else dtype
         return np.array([_number(text, part) for text in _ELEMENT.findall(body)], part.numpy).view(dtype.numpy)
+
+
+def _printed(literal: Any) -> tuple[str, str]:
+    """The kind of a constant's attribute, and the text between its brackets."""
+    text = literal.get_asm(use_local_scope=True, assume_verified=True).rpartition("> : tensor<")[0]
+    head, _, body = text.partition("<")
+    return re.split(r"[( ]", head)[-1], body
+
+
+def resource_name(literal: Any) -> str:
+    return _printed(literal)[1]
 
 
 def _number(text: str, dtype: DType) -> Any:

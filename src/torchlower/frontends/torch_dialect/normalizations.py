@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -64,8 +65,22 @@ def _as_strided_scatter(*_: Any) -> Tensor:
     raise ValueError("it depends on the layout of memory, which the dialect's values do not have")
 
 
+def _with_an_axis(operator: Any) -> Callable[..., Any]:
+    """Back ends want the axis that an operator works along to exist."""
+
+    def normalized(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if x.ndim:
+            return NotImplemented
+        return pytree.tree_map(lambda result: result.view(()), operator(x.view(1), *args, **kwargs))
+
+    return normalized
+
+
+_ALONG_AN_AXIS = (aten.cumsum.default, aten.cumprod.default, aten.sort.default, aten.min.dim, aten.max.dim)
+
 # These leave an operator in a form that the contract admits, or fail where it would be read differently.
 NORMALIZATIONS: dict[Any, Callable[..., Any]] = {
+    **{operator: _with_an_axis(operator) for operator in _ALONG_AN_AXIS},
     aten.index.Tensor: _index,
     aten.index_put.default: _index_put,
     aten.as_strided.default: _as_strided,

@@ -28,6 +28,7 @@ _OVERLOADED: dict[str, Callable[..., Any]] = {
     "aten.Int": math.trunc,
     "aten.Float": torch.sym_float,
 }
+_ONLY_READ = {"aten.__not__": torch.sym_not, "aten.Int": torch.sym_int, "prim.abs": operator.abs, "aten.log": math.log}
 _NAMES = {function: name for name, function in _OVERLOADED.items()} | {torch.sym_int: "aten.Int"}
 
 
@@ -38,8 +39,7 @@ def python_call(name: str, operands: Sequence[Any]) -> tuple[Callable[..., Any],
         return torch.sym_ite, (*operands, 1, 0)
     if stem == "aten.Bool":
         return operator.ne, (*operands, 0)
-    function = {"aten.__not__": torch.sym_not, "aten.Int": torch.sym_int, "prim.abs": operator.abs}.get(stem)
-    function = function or _OVERLOADED.get(stem)
+    function = _ONLY_READ.get(stem) or _OVERLOADED.get(stem)
     return None if function is None else (function, operands)
 
 

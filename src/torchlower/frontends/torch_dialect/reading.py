@@ -6,26 +6,26 @@ sizes, and what its operators demand of them becomes the program's requirements,
 
 import dataclasses
 import operator
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch.utils import _pytree as pytree
 
-from torchlower.errors import LoweringError, Problem, UnsupportedError, needs_extra
+from torchlower.errors import LoweringError, Problem, UnsupportedError
 from torchlower.frontends.pytorch.capture.building import Examples
+from torchlower.frontends.pytorch.capture.example_sizes import GUESSES, ExampleSizes, without_logged_tracebacks
 from torchlower.frontends.pytorch.capture.importers import import_plain_graph
 from torchlower.frontends.pytorch.capture.program import Program
 from torchlower.frontends.pytorch.capture.recorder import TRACING_LOCK, outside_tracing
-from torchlower.frontends.torch_dialect.interpreting import Interpreter, Reading, body_of, place_of
+from torchlower.frontends.torch_dialect.encodings import Edges, without_encodings
+from torchlower.frontends.torch_dialect.held_numbers import may_be_size
+from torchlower.frontends.torch_dialect.interpreting import LITERALS, Interpreter, Reading
 from torchlower.frontends.torch_dialect.literals import Literals
-from torchlower.frontends.torch_dialect.vocabulary import BOOL, EXAMPLES, FLOAT, INT, NONE, split_tensor_type
+from torchlower.frontends.torch_dialect.nodes import Held, Quantized
+from torchlower.frontends.torch_dialect.parsing import body_of, functions_of, is_public, name_of, parse, place_of
+from torchlower.frontends.torch_dialect.vocabulary import EXAMPLES, INT, NONE, number_dtype, split_tensor_type
 
-# Tried in turn as the example of every dynamic size: many divisors, and room for windows and for short tables.
-_GUESSES = (120, 24, 6, 720)
-_LARGEST_SEARCHED = 1024
-_DIAGNOSTIC_LENGTH = 1500  # characters; a diagnostic may print a whole weight
 _AFFINE = {
     "Add": operator.add,
     "Mul": operator.mul,
@@ -33,54 +33,87 @@ _AFFINE = {
     "FloorDiv": operator.floordiv,
     "CeilDiv": lambda a, b: (a + b - 1) // b,
 }
-_HELD_IN_TENSOR = {FLOAT: torch.float64, BOOL: torch.bool}
+_OWN_DIALECTS = ("torch.", "torch_c.", "func.")
 
 
-def parse(source: str | bytes, file: str, purpose: str) -> Any:
-    """An `iree.compiler.ir.Module`."""
-    with needs_extra("iree", purpose):
-        from iree.compiler import ir
-    try:
-        return ir.Module.parse(source, ir.Context())
-    except ir.MLIRError as error:
-        problems = [
-            Problem(d.message[:_DIAGNOSTIC_LENGTH], place_of(d.location, file)) for d in error.error_diagnostics
-        ]
-        raise LoweringError(problems or f"{file} is not valid MLIR", "read") from None
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """A module that was read.
+
+    Some operations supply a tensor whose values the module does not hold: a constant that was left out in print, or a
+    load in another dialect. Each is one more argument of its function's program, after the function's own.
+    """
+
+    programs: Mapping[str, Program]  # one for each public function
+    suppliers: Mapping[str, Sequence[Any]]
+    parsed: Any
+
+    @property
+    def declarations(self) -> list[Any]:
+        """What the module holds beside its functions, such as globals."""
+        return [each.operation for each in self.parsed.body.operations if each.operation.name != "func.func"]
 
 
-def read(source: str | bytes, file: str = "<module>") -> dict[str, Program]:
-    """A program for each public function."""
+def read(source: str | bytes, file: str = "<module>") -> Source:
+    source, edges = without_encodings(source)
     module = parse(source, file, "reading the Torch dialect")
-    operations = [each.operation for each in module.body.operations]
-    if other := next((each.name for each in operations if each.name != "func.func"), None):
-        raise LoweringError(f"{file} holds a '{other}'; only functions, as the FX importer writes, are read", "read")
-    functions = {each.attributes["sym_name"].value: each for each in operations}
-    public = [name for name, each in functions.items() if _is_public(each)]
+    for operation in (each.operation for each in module.body.operations):
+        if operation.name.startswith(("torch.", "builtin.")):
+            reason = f"{file} holds a '{operation.name}'; only functions, as the FX importer writes, are read"
+            raise LoweringError(reason, "read")
+    functions = functions_of(module)
+    public = [name for name, each in functions.items() if is_public(each)]
     if not public:
         raise LoweringError(f"{file} has no public function", "read")
     shared = Reading(Examples(), Literals(module), functions, file)
-    with TRACING_LOCK, outside_tracing():
-        return {name: _read_function(name, shared) for name in public}
+    suppliers = {name: _suppliers(functions[name], shared.literals) for name in public}
+    with TRACING_LOCK, outside_tracing(), without_logged_tracebacks():
+        programs = {name: _read_function(functions[name], suppliers[name], shared) for name in public}
+    described = {name: _described(each, functions[name], edges.get(name, Edges())) for name, each in programs.items()}
+    return Source(described, suppliers, module)
 
 
-def _is_public(function: Any) -> bool:
-    return "sym_visibility" not in function.attributes or function.attributes["sym_visibility"].value == "public"
+def _suppliers(function: Any, literals: Literals) -> list[Any]:
+    def supplies(operation: Any) -> bool:
+        if name_of(operation) in LITERALS:
+            return literals.is_missing(operation)
+        is_source = not len(operation.operands) and not len(operation.regions) and len(operation.results) == 1
+        is_foreign = is_source and not operation.name.startswith(_OWN_DIALECTS)
+        return is_foreign and "tensor<" in str(operation.result.type)
+
+    return list(filter(supplies, (each.operation for each in body_of(function).operations)))
 
 
-def _read_function(name: str, shared: Reading) -> Program:
+def _described(program: Program, function: Any, edges: Edges) -> Program:
+    """Adds what the graph cannot say: which arguments are numbers, and which tensors are sparse."""
+    signature = program.signature
+    numbers = {f"arg{i}" for i, value in enumerate(body_of(function).arguments) if number_dtype(str(value.type))}
+    slots = tuple(dataclasses.replace(a, is_number=a.is_number or a.name in numbers) for a in signature.arguments)
+    returned = [str(each) for each in function.attributes["function_type"].value.results if str(each) != NONE]
+    results = signature.results
+    if len(returned) == len(results):
+        pairs = zip(results, returned, strict=True)
+        results = tuple(dataclasses.replace(a, is_number=a.is_number or bool(number_dtype(b))) for a, b in pairs)
+    outputs = [slot.name for slot in signature.results if slot.kind == "output"]
+    encodings = {("input", f"arg{i}"): each for i, each in enumerate(edges.arguments) if each}
+    encodings |= {("output", name): each for name, each in zip(outputs, edges.results, strict=False) if each}
+    signature = dataclasses.replace(signature, arguments=slots, results=results)
+    return dataclasses.replace(program, signature=signature, encodings=encodings)
+
+
+def _read_function(function: Any, suppliers: Sequence[Any], shared: Reading) -> Program:
     """Prefers a trace that leaves every dynamic size free."""
     fixed, failure = None, None
-    for guess in _GUESSES:
-        trace = _Trace(shared.functions[name], shared, guess)
+    for guess in GUESSES:
+        sizes = ExampleSizes(guess)
         try:
-            graph = trace.until_consistent()
+            graph = _Trace(function, suppliers, shared, sizes).until_consistent()
         except LoweringError as error:
             failure = failure or error
-            if not trace.values or isinstance(error.__cause__, UnsupportedError):
+            if not sizes.values or isinstance(error.__cause__, UnsupportedError):
                 break
             continue
-        if not trace.fixes_a_size():
+        if not sizes.fixes_a_size():
             return import_plain_graph(graph)
         fixed = fixed or graph
     if fixed is None:
@@ -90,86 +123,68 @@ def _read_function(name: str, shared: Reading) -> Program:
 
 
 class _Trace:
-    def __init__(self, function: Any, shared: Reading, guess: int) -> None:
-        self._function, self._reading, self._guess = function, shared, guess
-        self.values: dict[str, int] = {}  # the example of each dynamic size, by its name
-        self._mended: set[str] = set()
-        self._sizes: dict[str, Any] = {}
-
-    def fixes_a_size(self) -> bool:
-        equations = [guard for guard in self._reading.examples.guards if isinstance(guard, sympy.Eq)]
-        return any(equation.rhs.is_Integer and equation.rhs != 0 for equation in equations)
+    def __init__(self, function: Any, suppliers: Sequence[Any], shared: Reading, sizes: ExampleSizes) -> None:
+        self._function, self._suppliers, self._shared, self._sizes = function, suppliers, shared, sizes
 
     def until_consistent(self) -> torch.fx.Graph:
+        start = place_of(self._function.location, self._shared.file)
         while True:
-            reading = self._reading = dataclasses.replace(self._reading, examples=Examples(), tensor_of={})
+            reading = dataclasses.replace(self._shared, examples=self._sizes.restart(), location=start)
             try:
-                return self._trace()
+                return self._trace(reading)
             except LoweringError:
                 raise
             except Exception as error:
-                refused = reading.examples.guards[reading.guards_before :]
-                if isinstance(error, UnsupportedError) or not refused or not self._mend(~refused[-1]):
+                if isinstance(error, UnsupportedError) or not self._sizes.mend(error, reading.guards_before):
                     reason = str(error).strip().split("\n")[0]
                     reason = reason if isinstance(error, UnsupportedError) else f"PyTorch refuses it: {reason}"
                     raise LoweringError([Problem(reason, reading.location)], "read") from error
 
-    def _mend(self, wanted: sympy.Basic) -> bool:
-        """Changes the example of one size, at most once for each, so that the condition holds."""
-        names = self._reading.examples.symbols
-        for symbol in reversed(
-            [each for each in names if each in wanted.free_symbols and names[each] not in self._mended]
-        ):
-            condition = wanted.xreplace({s: sympy.Integer(self.values[n]) for s, n in names.items() if s != symbol})
-            for value in _candidates(condition, self.values[names[symbol]]):
-                if value >= 2 and condition.xreplace({symbol: sympy.Integer(value)}) == sympy.true:
-                    self.values[names[symbol]] = value
-                    self._mended.add(names[symbol])
-                    return True
-        return False
-
-    def _trace(self) -> torch.fx.Graph:
-        interpreter, block, self._sizes = Interpreter(self._reading), body_of(self._function), {}
+    def _trace(self, reading: Reading) -> torch.fx.Graph:
+        interpreter, block = Interpreter(reading), body_of(self._function)
         bindings = {
             each.operands[0]: each for each in block.operations if each.operation.name == "torch.bind_symbolic_shape"
         }
-        attributes = self._function.attributes
-        recorded = list(attributes[EXAMPLES]) if EXAMPLES in attributes else [None] * len(block.arguments)
-        arguments = [
-            interpreter.placeholder(f"arg{i}", self._argument(f"arg{i}", str(value.type), bindings.get(value), sizes))
-            for i, (value, sizes) in enumerate(zip(block.arguments, recorded, strict=True))
-        ]
-        types = [str(value.type) for value in block.arguments]
-        results = interpreter.run(block, [interpreter.given(*pair) for pair in zip(arguments, types, strict=True)])
-        interpreter.graph.output(tuple(pytree.tree_leaves(results)))
-        return interpreter.graph
+        attributes, supplied = self._function.attributes, [each.result for each in self._suppliers]
+        recorded = dict(zip(block.arguments, attributes[EXAMPLES], strict=True)) if EXAMPLES in attributes else {}
+        given = {}
+        for position, value in enumerate([*block.arguments, *supplied]):
+            name = f"arg{position}"
+            traced = self._argument(name, value, bindings.get(value), recorded.get(value))
+            node = interpreter.nodes.placeholder(name, traced)
+            is_held = isinstance(traced, torch.Tensor) and number_dtype(str(value.type))
+            given[value] = None if traced is None else Held(node) if is_held else node
+        interpreter.supplied = set(supplied)
+        interpreter.values = {value: given[value] for value in supplied}
+        results = interpreter.run(block, [given[value] for value in block.arguments])
+        leaves = pytree.tree_leaves(results, lambda each: isinstance(each, Quantized))
+        interpreter.nodes.graph.output(tuple(x.integers if isinstance(x, Quantized) else x for x in leaves))
+        return interpreter.nodes.graph
 
-    def _argument(self, name: str, type: str, binding: Any, recorded: Any) -> Any:
+    def _argument(self, name: str, value: Any, binding: Any, recorded: Any) -> Any:
+        type, examples = str(value.type), self._sizes.examples
         if type == NONE:
             return None
-        if type in _HELD_IN_TENSOR:
-            return self._reading.examples.tensor((), _HELD_IN_TENSOR[type])
-        if type == INT or getattr(recorded, "value", 0) >= 2:
-            return self._size(name, recorded)
+        if getattr(recorded, "value", 0) >= 2 or (type == INT and may_be_size(value)):
+            if isinstance(size := self._size(name, recorded), int):
+                raise UnsupportedError(f"the function is valid only if '{name}' is {size}")
+            return size
+        if dtype := number_dtype(type):
+            return examples.tensor((), dtype)
         if (parts := split_tensor_type(type)) is None:
-            raise UnsupportedError(f"'{name}' is a {type}; only numbers and ranked, typed Torch tensors are read")
+            raise UnsupportedError(f"'{name}' is a {type}; only numbers and ranked, typed tensors are read")
         shape: list[Any] = parts[0]
         for axis in (axis for axis, size in enumerate(shape) if size is None):
+            hint = None if recorded is None else recorded[axis]
             if binding is None:
-                shape[axis] = self._size(f"{name}.shape[{axis}]", None if recorded is None else recorded[axis])
+                shape[axis] = self._size(f"{name}.shape[{axis}]", hint)
             else:
                 expression = binding.attributes["shape_expressions"].value.results[axis]
-                shape[axis] = self._affine(
-                    expression, list(binding.operands)[1:], None if recorded is None else recorded[axis]
-                )
-        return self._reading.examples.tensor(shape, parts[1])
+                shape[axis] = self._affine(expression, list(binding.operands)[1:], hint)
+        return examples.tensor(shape, parts[1])
 
     def _size(self, name: str, recorded: Any, lower: int = 0, upper: int | None = None) -> Any:
-        if name not in self._sizes:
-            value = self._guess if recorded is None else recorded.value
-            value = self.values.setdefault(name, max(min(value, upper or value), lower, 2))
-            self._sizes[name] = self._reading.examples.size(name, value, lower, upper)
-        return self._sizes[name]
+        return self._sizes.size(name, None if recorded is None else recorded.value, lower, upper)
 
     def _affine(self, expression: Any, symbols: list[Any], recorded: Any = None) -> Any:
         kind = type(expression).__name__.removeprefix("Affine").removesuffix("Expr")
@@ -182,10 +197,3 @@ class _Trace:
                 declared["symbol_name"].value, recorded, declared["min_val"].value, upper if upper < 2**62 else None
             )
         return _AFFINE[kind](self._affine(expression.lhs, symbols), self._affine(expression.rhs, symbols))
-
-
-def _candidates(condition: sympy.Basic, present: int) -> Iterator[int]:
-    """The solutions of a polynomial equation; otherwise, small sizes from the nearest outwards."""
-    if isinstance(condition, sympy.Eq) and not condition.has(sympy.Function):
-        return (int(root) for root in sympy.solve(condition) if root.is_Integer)
-    return iter(sorted(range(2, _LARGEST_SEARCHED), key=lambda value: abs(value - present)))

@@ -13,6 +13,8 @@ from torchlower.targets.text import Text
 class Raw(Target):
     name = "raw"
     reads_aten = True
+    text_options = ("plain", "outline")
+    names_weights = True
     in_contract: ClassVar[bool] = False  # whether it holds only the operators that the dialect's back ends convert
 
     def write(self, functions: Mapping[str, Program], options: CompileOptions) -> Text:

@@ -7,10 +7,12 @@ from importlib import resources
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 
 from torchlower.errors import UnsupportedError
 
 INT, FLOAT, BOOL, NONE = "!torch.int", "!torch.float", "!torch.bool", "!torch.none"
+NUMBER = "!torch.number"
 
 # The function attribute that records sizes at which a dynamic function can be traced again: a list of sizes for each
 # tensor argument, and an integer for each argument that holds a size.
@@ -38,8 +40,13 @@ _DTYPES = {
     torch.uint32: ("ui32", 28),
     torch.uint64: ("ui64", 29),
     torch.float8_e8m0fnu: ("f8E8M0FNU", 44),
+    torch.float4_e2m1fn_x2: ("f4E2M1FN", 45),
 }
+# A quantized tensor is read as its integers. The builtin types have no sign, and are read as signed.
+_QUANTIZED = {"!torch.qint8": "si8", "!torch.quint8": "ui8", "!torch.qint16": "si16", "!torch.qint32": "si32"}
+_SYNONYMS = _QUANTIZED | {f"i{bits}": f"si{bits}" for bits in (8, 16, 32, 64)} | {"index": "si64"}
 _DTYPE_NAMED = {name: dtype for dtype, (name, _) in _DTYPES.items()}
+_DTYPE_NAMED |= {name: _DTYPE_NAMED[usual] for name, usual in _SYNONYMS.items()}
 _MEMORY_FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
 
 # By the name that schemas give each enumeration.
@@ -50,7 +57,18 @@ ENUMERATIONS: dict[str, dict[int, Any]] = {
 }
 _NUMBERS = {member: number for members in ENUMERATIONS.values() for number, member in members.items()}
 
-_TENSOR = re.compile(r"!torch\.v?tensor<\[([\d?,]*)\],(.+)>")
+_OTHER_NAMES = {
+    "aten.size.int": torch.ops.aten.sym_size.int,
+    "aten.numel": torch.ops.aten.sym_numel.default,
+    "aten.index.Tensor_hacked_twin": torch.ops.aten.index.Tensor,
+    "aten.index_put.hacked_twin": torch.ops.aten.index_put.default,
+    "aten.index_put_.hacked_twin": torch.ops.aten.index_put_.default,
+    "aten._unsafe_index_put.hacked_twin": torch.ops.aten.index_put.default,
+    "valsem.aten.bernoulli.float": torch.ops.aten.bernoulli.p,
+}
+
+_TENSOR = re.compile(r"!torch\.v?tensor<\[([\d?,]*)\],([^,]+)(?:,.+)?>")
+_BUILTIN_TENSOR = re.compile(r"tensor<((?:[\d?]+x)*)([^*,]+)>")
 
 
 def enumeration_number(member: Any) -> int:
@@ -65,10 +83,10 @@ def element_type(dtype: torch.dtype) -> str:
     return _DTYPES[dtype][0]
 
 
-def tensor_type(shape: Iterable[Any], dtype: torch.dtype) -> str:
-    """Any size that is not a plain integer is dynamic."""
+def tensor_type(shape: Iterable[Any], dtype: torch.dtype, encoding: str = "") -> str:
+    """Any size that is not a plain integer is dynamic. Only a sparse tensor has an encoding."""
     sizes = ",".join(str(size) if type(size) is int else "?" for size in map(static_if_known, shape))
-    return f"!torch.vtensor<[{sizes}],{element_type(dtype)}>"
+    return f"!torch.vtensor<[{sizes}],{element_type(dtype)}{f',{encoding}' * bool(encoding)}>"
 
 
 def static_if_known(size: Any) -> Any:
@@ -93,12 +111,22 @@ def is_tensor_type(type: str) -> bool:
 
 def split_tensor_type(type: str) -> tuple[list[int | None], torch.dtype] | None:
     """The sizes, `None` where dynamic, and the element type; or `None` if the type leaves either open."""
-    match = _TENSOR.fullmatch(type)
+    match = _TENSOR.fullmatch(type) or _BUILTIN_TENSOR.fullmatch(type)
     if match is None or match[2] == "unk":
         return None
     if match[2] not in _DTYPE_NAMED:
         raise UnsupportedError(f"the element type {match[2]} is not supported")
-    return [None if size == "?" else int(size) for size in match[1].split(",") if size], _DTYPE_NAMED[match[2]]
+    return [None if size == "?" else int(size) for size in re.findall(r"\d+|\?", match[1])], _DTYPE_NAMED[match[2]]
+
+
+def is_quantized_type(type: str) -> bool:
+    return (match := _TENSOR.fullmatch(type)) is not None and match[2] in _QUANTIZED
+
+
+def number_dtype(type: str) -> torch.dtype | None:
+    """The element type of a tensor that holds a number of this type, the dialect's or a builtin one."""
+    own = {INT: torch.int64, FLOAT: torch.float64, BOOL: torch.bool, NUMBER: torch.float64}
+    return own.get(type) or _DTYPE_NAMED.get(type)
 
 
 def required(schema_type: str) -> str:
@@ -121,3 +149,14 @@ def registered_operators() -> frozenset[str]:
     """The operators that the dialect has, with the operands and results that PyTorch's schemas give them."""
     lines = resources.files(__package__).joinpath("operators.txt").read_text(encoding="utf-8").splitlines()
     return frozenset(line for line in lines if not line.startswith("#"))
+
+
+def operator_named(name: str) -> OpOverload | None:
+    path = name.split(".")
+    if name in _OTHER_NAMES or not 1 < len(path) <= 3:
+        return _OTHER_NAMES.get(name)
+    try:
+        found = functools.reduce(getattr, [*path, "default"][:3], torch.ops)
+    except (AttributeError, RuntimeError):
+        return None
+    return found if isinstance(found, OpOverload) else None

@@ -1,5 +1,6 @@
 """Writes captured programs as a module in the Torch dialect."""
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Mapping, Sequence
@@ -21,6 +22,7 @@ from torchlower.frontends.pytorch.capture.recorder import outside_tracing
 from torchlower.frontends.pytorch.capture.sizes import Sizes
 from torchlower.frontends.pytorch.rules.lowering import describe_types
 from torchlower.frontends.torch_dialect import control_flow, vocabulary
+from torchlower.frontends.torch_dialect.layers import Layer, outlined
 from torchlower.frontends.torch_dialect.numbers import write_arithmetic
 from torchlower.frontends.torch_dialect.operations import OperationWriter, aten, dtype_of, is_tensor
 from torchlower.frontends.torch_dialect.shapes import ShapeBindings
@@ -37,6 +39,7 @@ from torchlower.tensors import TORCH_DTYPES
 
 _RENAMED = {aten.sym_size.int: aten.size.int, aten.sym_numel.default: aten.numel.default}
 _ITEMS = (aten._local_scalar_dense.default, aten.item.default)
+_LINE = 3  # the pieces of the line that opens a module, or closes it
 _SCALAR_OVERLOADS = {"Tensor": "Scalar", "Tensor_mode": "Scalar_mode"}
 
 
@@ -48,12 +51,19 @@ def write(programs: Mapping[str, Program], options: CompileOptions, *, in_contra
         for name, program in programs.items():
             with blame(Location(), writer.stage):
                 writer.function(name, program)
+        writer.write_layers()
     writer.line("}")
     return writer.text
 
 
-def _slot_type(slot: Slot) -> str:
-    return tensor_type(slot.type.shape, TORCH_DTYPES[slot.type.dtype])
+def joined(first: Text, second: Text) -> Text:
+    """One module with the functions of two that `write` gave."""
+    return dataclasses.replace(first, pieces=[*first.pieces[:-_LINE], *second.pieces[_LINE:]])
+
+
+def _slot_type(slot: Slot, program: Program) -> str:
+    encoding = program.encodings.get((slot.kind, slot.name), "")
+    return tensor_type(slot.type.shape, TORCH_DTYPES[slot.type.dtype], encoding)
 
 
 def _example_sizes(program: Program) -> list[Any]:
@@ -73,12 +83,13 @@ class _FunctionWriter(OperationWriter):
         self._spellings, self._options = spellings, options
         self._sizes = Sizes()
         self._bindings: ShapeBindings | None = None
+        self._layers: dict[Layer, tuple[str, Sizes]] = {}
 
     def function(self, name: str, program: Program) -> None:
-        signature = program.signature
+        signature, graph = program.signature, outlined(program.graph) if self._options.outline else program.graph
         self._sizes, self.symbol_readers, self.location = Sizes(program.sizes.known), {}, Location()
-        arguments = [SSA(f"%arg{i}", _slot_type(slot)) for i, slot in enumerate(signature.arguments)]
-        types = [_slot_type(slot) for slot in signature.results]
+        arguments = [SSA(f"%arg{i}", _slot_type(slot, program)) for i, slot in enumerate(signature.arguments)]
+        types = [_slot_type(slot, program) for slot in signature.results]
         returned = f" -> {types[0]}" if len(types) == 1 else f" -> ({listed(types)})" * bool(types)
         examples = f" attributes {{{vocabulary.EXAMPLES} = {_example_sizes(program)}}}" * bool(signature.symbols)
         self.line(f"func.func {symbol(name)}({declared(arguments)}){returned}{examples} {{")
@@ -87,17 +98,38 @@ class _FunctionWriter(OperationWriter):
             given = map(self._argument, signature.arguments, arguments, placeholders(program.graph))
             results = [
                 self.cast(result, type) if is_tensor(result) else self.as_tensor(result, TORCH_DTYPES[slot.type.dtype])
-                for result, slot, type in zip(
-                    self.graph(program.graph, list(given)), signature.results, types, strict=True
-                )
+                for result, slot, type in zip(self.graph(graph, list(given)), signature.results, types, strict=True)
             ]
             self.statement(f"return {listed(results)} : {types_of(results)}" if results else "return")
         self.line("}")
 
+    def _call_layer(self, layer: Layer, operands: Sequence[SSA], examples: Sequence[Any]) -> list[SSA]:
+        name, _ = self._layers.setdefault(layer, (f"{layer.name}.layer_{len(self._layers)}", self._sizes))
+        passed = [*operands, *map(self.size, self._symbols_of(layer))]
+        return self.generic("func.call", passed, list(map(type_of, examples)), f"callee = {symbol(name)}")
+
+    def _symbols_of(self, layer: Layer) -> list[SizeSymbol]:
+        return sorted(sizes.symbols_in(*map(self._sizes.size, layer.dynamic_sizes())), key=str)
+
+    def write_layers(self) -> None:
+        """Each takes its dynamic sizes after its tensors."""
+        for layer, (name, known) in self._layers.items():
+            self._sizes = known
+            arguments = [self.fresh(type_of(node.meta["val"])) for node in placeholders(layer.graph)]
+            given = {size: self.fresh(INT) for size in self._symbols_of(layer)}
+            self.symbol_readers, self._bindings = {}, None
+            types = listed(type_of(node.meta["val"]) for node in outputs(layer.graph))
+            self.line(f"func.func private {symbol(name)}({declared([*arguments, *given.values()])}) -> ({types}) {{")
+            with self.region():
+                self.written.update(given)
+                self.statement(f"return {listed(self.graph(layer.graph, arguments))} : {types}")
+            self.line("}")
+
     def _argument(self, slot: Slot, argument: SSA, node: fx.Node) -> Any:
         if slot.size is not None:
             return slot.size
-        return self.item(argument, type_of(node.meta["val"])) if slot.is_number else argument
+        is_number = not isinstance(node.meta["val"], torch.Tensor)
+        return self.item(argument, type_of(node.meta["val"])) if is_number else argument
 
     def _bind_arguments(self, program: Program, arguments: Sequence[SSA]) -> None:
         pairs = list(zip(program.signature.arguments, arguments, strict=True))
@@ -202,6 +234,8 @@ class _FunctionWriter(OperationWriter):
             args = fx.map_arg(node.args, values.__getitem__)
             if node.target is operator.getitem:
                 return args[0][args[1]]
+            if isinstance(node.target, Layer):
+                return self._call_layer(node.target, args, example)
             if node.target in control_flow.WRITERS:
                 return control_flow.WRITERS[node.target](self, example, *args)
             if type(example) in (bool, float):

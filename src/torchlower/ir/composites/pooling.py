@@ -50,15 +50,20 @@ class Windows:
         for tap in itertools.product(*map(range, self.window)):
             yield [i * dilation for i, dilation in zip(tap, self.dilations, strict=True)]
 
-    def position(self, coordinates: list[Value]) -> Value:
-        """The flat position in the input's plane, or -1 in the padding."""
+    def place(self, coordinates: list[Value]) -> tuple[Value, Value]:
+        """The flat position in the input's plane, and whether that is not in the padding."""
         flat, inside = ops.constant(0), ops.constant(True)
         for coordinate, size in zip(coordinates, self.sizes, strict=True):
             flat, inside = flat * size + coordinate, inside & (coordinate >= 0) & (coordinate < size)
-        return ops.where(inside, flat, -1)
+        return flat, inside
+
+    def tap_coordinates(self, offsets: list[int]) -> list[Value]:
+        return [self.starts(axis) + offset for axis, offset in enumerate(offsets)]
 
     def tap_position(self, offsets: list[int]) -> Value:
-        return self.position([self.starts(axis) + offset for axis, offset in enumerate(offsets)])
+        """The flat position, or -1 in the padding."""
+        flat, inside = self.place(self.tap_coordinates(offsets))
+        return ops.where(inside, flat, -1)
 
     def spread(self, pooled: Value, offsets: list[int], extra: list[int]) -> Value:
         """Each pooled element at one tap's place in the input, with `extra` more zeros before each axis."""

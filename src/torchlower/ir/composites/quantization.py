@@ -31,3 +31,12 @@ def scale_groups(steps: Value, scales: Value) -> Value:
     """Weights that were rounded to steps, with one scale for each group of neighbours along the last axis."""
     groups = ops.unflatten(ops.convert(steps, DType.F32), -1, (scales.shape[-1], -1))
     return ops.reshape(groups * ops.convert(scales, DType.F32)[..., None], steps.shape)
+
+
+@composite
+def from_fp4(nibbles: Value) -> Value:
+    """The floats of type E2M1 whose bits are the low halves of these bytes."""
+    codes = ops.convert(nibbles, DType.I32)
+    exponent, fraction = (codes >> 1) & 3, codes & 1
+    halves = ops.where(ops.eq(exponent, 0), fraction, (2 + fraction) << ops.maximum(exponent - 1, 0))
+    return ops.convert(halves, DType.F32) * ops.where(codes < 8, ops.constant(0.5, DType.F32), -0.5)

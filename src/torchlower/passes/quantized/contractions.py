@@ -17,14 +17,18 @@ from torchlower.ir.primitives import free_axes
 from torchlower.passes.quantized.affine import Quantized, as_quantized, known, known_scalar
 from torchlower.passes.rewrite import Replacement, rewrite
 
-_MOST_TERMS = (2**31 - 1) // 255**2  # no longer sum is sure to fit in the accumulator
+MOST_TERMS = (2**31 - 1) // 255**2  # no longer sum is sure to fit in the accumulator
 
 
 def integer_contractions(graph: Graph, *, only_bytes: bool = False) -> Graph:
     """With `only_bytes`, just those that become a contraction of bytes with constant weights."""
     if not any(is_composite(node, "quantize", "dequantize") for node in graph.walk()):
         return graph
-    return rewrite(rewrite(graph, _normalize), functools.partial(_contract, only_bytes=only_bytes))
+    return rewrite(with_signed_bytes(graph), functools.partial(_contract, only_bytes=only_bytes))
+
+
+def with_signed_bytes(graph: Graph) -> Graph:
+    return rewrite(graph, _normalize)
 
 
 def _flip_sign(q: Value, dtype: DType) -> Value:
@@ -58,7 +62,7 @@ def _normalize(node: Node, operands: list[Value]) -> Replacement:
     return _flip_sign(_folded(quantization.quantize(x, scale, _folded(zero_point - 128), **signed)), DType.U8)
 
 
-def _result_axes(node: Node, side: int) -> dict[int, int]:
+def result_axes(node: Node, side: int) -> dict[int, int]:
     """Where the axes of an operand that are neither summed nor slid over are in the result."""
     rank = node.operands[side].rank
     if node.op == "conv":
@@ -74,10 +78,10 @@ def _contract(node: Node, operands: list[Value], only_bytes: bool) -> Replacemen
     a, b = map(as_quantized, operands)
     if a is None or b is None or {a.integers.dtype, b.integers.dtype} != {DType.I8}:
         return None
-    kept = _result_axes(node, 1)
+    kept = result_axes(node, 1)
     terms = sizes.product(size for axis, size in enumerate(b.integers.shape) if axis not in kept)
-    axes = {_result_axes(node, side).get(q.axis, -1) for side, q in enumerate((a, b)) if q.axis is not None}
-    if len(axes) > 1 or -1 in axes or not sizes.at_most(terms, _MOST_TERMS):
+    axes = {result_axes(node, side).get(q.axis, -1) for side, q in enumerate((a, b)) if q.axis is not None}
+    if len(axes) > 1 or -1 in axes or not sizes.at_most(terms, MOST_TERMS):
         return None
     zero_points = known_scalar(a.zero_point), known_scalar(b.zero_point)
     is_byte = None not in zero_points and all(-128 <= (number or 0) <= 127 for number in zero_points)
@@ -130,7 +134,7 @@ def _accumulate(node: Node, a: Quantized, b: Quantized, stored: np.ndarray | Non
         low, high = ([*lead, *side, *trail] for side in zip(*node["padding"], strict=True))
         x = ops.pad(x, low, high, a.zero_point, [*lead, *(step - 1 for step in node["input_dilations"]), *trail])
         attrs.update(padding=((0, 0),) * (x.rank - 2), input_dilations=(1,) * (x.rank - 2))
-    total, kept = emit(node.op, x, weights, **attrs), _result_axes(node, 1)
+    total, kept = emit(node.op, x, weights, **attrs), result_axes(node, 1)
     order = sorted(kept, key=kept.__getitem__)
     summed = free_axes(weights.rank, order)
     if stored is None:

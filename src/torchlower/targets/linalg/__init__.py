@@ -14,6 +14,8 @@ from torchlower.targets.text import Text
 class Linalg(Target):
     name = "linalg-on-tensors"
     aliases = ("linalg",)
+    text_options = ("plain", "outline", "named_parameters")
+    names_weights = True
 
     def pipeline(self, options: CompileOptions) -> Pipeline:
         return pipeline(options)

@@ -1,11 +1,10 @@
 """Branches, loops, assertions, and sizes that depend on data."""
 
-from collections.abc import Sequence
+from dataclasses import replace
 
 from torchlower.ir import Graph, Node
-from torchlower.targets.linalg.function import FunctionWriter, Tensor, uniform
-from torchlower.targets.linalg.pointwise import HOST_TYPES
-from torchlower.targets.linalg.scalars import type_of
+from torchlower.targets.linalg import loops
+from torchlower.targets.linalg.function import FunctionWriter, Tensor
 from torchlower.targets.linalg.translations import translates, write_nodes
 from torchlower.targets.text import quote
 from torchlower.targets.writer import SSA
@@ -29,32 +28,41 @@ def _bind_size(w: FunctionWriter, node: Node, x: Tensor) -> list[SSA]:
 
 
 @translates("cond")
-def _cond(w: FunctionWriter, node: Node, predicate: Tensor, *operands: Tensor) -> list[SSA]:
-    def run(region: Graph) -> list[SSA]:
-        return [w.passed(result) for result in write_nodes(w, region, operands)]
-
-    types = [type_of(result.type) for result in node.results]
-    return w.branch(w.scalar(predicate), types, lambda: run(node["if_true"]), lambda: run(node["if_false"]))
+def _cond(w: FunctionWriter, node: Node, predicate: Tensor, *operands: Tensor) -> list[Tensor]:
+    arms = (lambda name=name: write_nodes(w, node[name], operands) for name in ("if_true", "if_false"))
+    return loops.branch(w, w.scalar(predicate), [result.type for result in node.results], *arms)
 
 
 @translates("while")
 def _while(w: FunctionWriter, node: Node, *operands: Tensor) -> list[Tensor]:
     initial, invariant = operands[: len(node.results)], operands[len(node.results) :]
-    is_scalar = [x.splat is not None and x.type.rank == 0 and x.type.dtype in HOST_TYPES for x in initial]
+    body: Graph = node["body"]
+    updates = _final_updates(body) if loops.flow(w) is w else {}
+    needed = [updates[at].operands[1:] if at in updates else [x] for at, x in enumerate(body.results)]
+    nodes = [inner for inner in body.nodes if inner not in updates.values()]
+    before_updates = replace(body, nodes=nodes, results=[x for values in needed for x in values])
 
-    def carry(tensors: Sequence[Tensor]) -> list[SSA]:
-        return [w.scalar(x) if scalar else w.passed(x) for x, scalar in zip(tensors, is_scalar, strict=True)]
+    def step(*carried: Tensor) -> list[Tensor | loops.Window]:
+        tensors = iter(write_nodes(w, before_updates, [*carried, *invariant]))
+        taken = [[next(tensors) for _ in values] for values in needed]
+        return [loops.Window(x, starts) if at in updates else x for at, (x, *starts) in enumerate(taken)]
 
-    def tensors(carried: Sequence[SSA]) -> list[Tensor]:
-        entries = zip(initial, carried, is_scalar, strict=True)
-        return [uniform(x.type, value) if scalar else Tensor(x.type, value) for x, value, scalar in entries]
+    def condition(*carried: Tensor) -> SSA:
+        return w.scalar(*write_nodes(w, node["condition"], [*carried, *invariant]))
 
-    def run(region: str, carried: Sequence[SSA]) -> list[Tensor]:
-        state = tensors(carried)
-        w.varying.update(state)
-        return write_nodes(w, node[region], [*state, *invariant])
+    if node["trip_count"] is None:
+        return loops.iterate(w, initial, condition, step, list(updates))
+    return loops.repeat(w, w.size(node["trip_count"]), initial, lambda _, *carried: step(*carried), list(updates))
 
-    if node["trip_count"] is not None:
-        stop = w.size(node["trip_count"])
-        return tensors(w.count(w.index(0), stop, carry(initial), lambda _, *carried: carry(run("body", carried))))
-    return tensors(w.loop(carry(initial), lambda *c: w.scalar(*run("condition", c)), lambda *c: carry(run("body", c))))
+
+def _final_updates(body: Graph) -> dict[int, Node]:
+    """The results that replace a part of their own old value, which needs no copy of the rest."""
+    users = body.users()
+
+    def is_in_place(update: Node, at: int) -> bool:
+        whole, part = update.operands[:2]
+        is_window = part.shape != whole.shape and 0 not in part.shape and part not in body.arguments
+        return whole is body.arguments[at] and is_window and users[update.result] == [None]
+
+    made = [x.produced_by("dynamic_update") for x in body.results]
+    return {at: update for at, update in enumerate(made) if update and is_in_place(update, at)}

@@ -153,7 +153,6 @@ def _remainder(x: Value, y: Value) -> Value:
 
 
 _ALWAYS: dict[str, Callable[..., Value]] = {
-    "logistic": lambda x: 1 / (1 + ops.exp(-x)),
     "sin": _sin,
     "cos": lambda x: _shifted_sine(x, 1),
     "pow": _power,

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from torchlower.ir import DType, Size, TensorType, sizes
+from torchlower.ir import DType, Graph, Node, Size, TensorType, Value, sizes
 from torchlower.ir.sizes import SizeSymbol
 from torchlower.options import CompileOptions
-from torchlower.targets.linalg.blocks import BlockWriter
+from torchlower.targets.linalg import faults
 from torchlower.targets.linalg.scalars import ScalarWriter, scalar_type, type_of
-from torchlower.targets.text import Text
+from torchlower.targets.text import Hazard, Text
 from torchlower.targets.writer import SSA, declared, listed, types_of
 
 Coordinate: TypeAlias = int | SSA | None  # a loop's number, a computed index, or 0
@@ -31,6 +31,8 @@ class Tensor:
     stored: SSA | None = None
     element: Element | None = None
     splat: Callable[[ScalarWriter], SSA] | None = None  # every element is this scalar
+    base: "Tensor | None" = None  # the same elements with other axes of size 1, which an indexing map can stand for
+    reshaped: Callable[[], SSA] | None = None  # stores it from `base`, for a reader that has no such map
 
     @property
     def is_view(self) -> bool:
@@ -72,7 +74,8 @@ class Body(ScalarWriter):
         if tensor.splat:
             return tensor.splat(self)
         looks_up = any(isinstance(coordinate, SSA) for coordinate in at)
-        if (element := tensor.element) and (looks_up or not tensor.stored):
+        avoids_view = looks_up and tensor.is_view and self.function.works_around(faults.STRIDED_GATHER)
+        if (element := tensor.element) and (avoids_view or not tensor.stored):
             return self.once((tensor, at), lambda: element(self, at))
         stored = self.function.store(tensor)
         if looks_up:
@@ -96,8 +99,10 @@ class Module:
 
     options: CompileOptions
     names: set[str]
+    fault_of_scf: str = ""  # why IREE needs the present function's loops and branches as blocks, if it does
     text: Text = field(default_factory=Text)
-    declarations: dict[tuple[str, str], str] = field(default_factory=dict)  # (custom call, signature) -> its function
+    declarations: dict[tuple[object, ...], str] = field(default_factory=dict)  # by name and types
+    functions: dict[Graph, tuple[str, list[SizeSymbol]]] = field(default_factory=dict)  # with the sizes that each takes
 
     def new_name(self, wanted: str) -> str:
         candidates = itertools.chain([wanted], (f"{wanted}_{number}" for number in itertools.count(1)))
@@ -106,7 +111,7 @@ class Module:
         return name
 
 
-class FunctionWriter(BlockWriter):
+class FunctionWriter(ScalarWriter):
     def __init__(self, module: Module) -> None:
         super().__init__()
         self.module = module
@@ -115,6 +120,14 @@ class FunctionWriter(BlockWriter):
         self.varying: set[Tensor] = set()  # those that depend on the module's arguments or on a loop's state
         # Those that may lie in an argument's memory. IREE would do an `insert_slice` into one in place.
         self.borrowed: set[Tensor] = set()
+        self.witnesses: list[Tensor] = []  # arguments that have a first element which is cheap to test
+        self.users: dict[Value, list[Node | None]] = {}
+
+    def works_around(self, fault: str) -> bool:
+        """Whether to avoid a fault of IREE's. Plain text does not, and notes that it would meet it here."""
+        if self.module.options.plain:
+            self.module.text.hazards.append(Hazard(faults.ENGINE, fault, self.location))
+        return not self.module.options.plain
 
     def size(self, size: Size) -> SSA:
         return sizes.compute(size, self._size_leaf, self._combine_sizes)
@@ -154,6 +167,11 @@ class FunctionWriter(BlockWriter):
         operands = f"ins({listed(inputs)} : {types_of(inputs)}) outs({output} : {output.type})"
         return self.assign(output.type, f"{op} {operands} -> {output.type}")
 
+    def insert(self, part: SSA, whole: SSA, place: str) -> SSA:
+        return self.assign(
+            whole.type, f"tensor.insert_slice {part} into {whole}{place} : {part.type} into {whole.type}"
+        )
+
     def store(self, tensor: Tensor) -> SSA:
         """The tensor as a value of the text."""
         return tensor.stored or self.once(tensor, lambda: self._compute(tensor))
@@ -163,23 +181,12 @@ class FunctionWriter(BlockWriter):
             return self.empty(tensor.type)
         if tensor.splat:
             return self.fill(tensor.type, tensor.splat(self))
+        if tensor.reshaped:
+            return tensor.reshaped()
         return self.tabulate([tensor.type], lambda body, at: [body.read(tensor, at)])[0]
 
-    def passed(self, tensor: Tensor) -> SSA:
-        """The tensor as an argument of a block. IREE fails if one branch passes a constant and another does not."""
-        if (tensor in self.varying and tensor not in self.borrowed) or 0 in tensor.type.shape:
-            return self.store(tensor)
-        one, dtype = self.one_at_run_time(), tensor.type.dtype
-
-        def copy(body: Body, at: Position) -> list[SSA]:
-            always, never = (body.compare("eq", one, body.index(n)) for n in (1, 0))
-            unused = body.select(never, body.number(0, dtype), body.number(1, dtype))  # a constant could equal the copy
-            return [body.select(always, body.read(tensor, at), unused)]
-
-        return self.tabulate([tensor.type], copy)[0]
-
     def stored(self, tensor: Tensor) -> Tensor:
-        return tensor if tensor.stored or tensor.splat else Tensor(tensor.type, self.store(tensor))
+        return tensor if tensor.stored or tensor.splat or tensor.reshaped else Tensor(tensor.type, self.store(tensor))
 
     def scalar(self, tensor: Tensor) -> SSA:
         """The element of a rank-0 tensor, outside any loop nest."""
@@ -199,7 +206,12 @@ class FunctionWriter(BlockWriter):
         return self.loop_nest(body, len(loops), loops, outputs, values)
 
     def loop_nest(
-        self, body: Body, rank: int, parallel: Sequence[int], outputs: Sequence[tuple[SSA, SSA]], values: Sequence[SSA]
+        self,
+        body: Body,
+        rank: int,
+        parallel: Sequence[int | None],
+        outputs: Sequence[tuple[SSA, SSA]],
+        values: Sequence[SSA],
     ) -> list[SSA]:
         """Writes a `linalg.generic`. Each output is its initial tensor and the body's name for its element."""
         inputs, initial = [tensor for tensor, _ in body.inputs], [tensor for tensor, _ in outputs]

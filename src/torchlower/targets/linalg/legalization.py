@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 
 from torchlower.ir import DType, Node, Value, ops, sizes
 from torchlower.ir.builder import emit
 from torchlower.ir.primitives import ELEMENTWISE, free_axes
 from torchlower.options import CompileOptions
 from torchlower.passes.inline import inline_composites
+from torchlower.passes.narrow_products import narrow_products
 from torchlower.passes.pipeline import Pass, Pipeline
 from torchlower.passes.positions import positions_by_reductions
 from torchlower.passes.quantized import lower_quantized
@@ -15,7 +17,7 @@ from torchlower.passes.rewrite import Replacement, copy_node
 from torchlower.passes.simplify import simplify
 from torchlower.passes.split_complex import split_complex
 from torchlower.passes.weight_layout import contract_weights_last
-from torchlower.targets.linalg import named, searches
+from torchlower.targets.linalg import fp4, named, searches, softmaxes
 from torchlower.targets.linalg.elementary import EXPANSIONS
 from torchlower.targets.linalg.uniform_sums import guard_uniform_sums
 
@@ -26,18 +28,24 @@ Forms = Mapping[str, Callable[..., Replacement]]
 
 
 def pipeline(options: CompileOptions) -> Pipeline:
+    plain = options.plain
     return [
         lower_quantized,
-        inline_composites,
+        *([softmaxes.show_softmaxes] if plain else []),
+        Pass.of(inline_composites, take_whole=partial(_is_written_whole, plain=plain)),
         split_complex,
-        Pass.of_rules("compute_in_f32", _compute_in_f32, stage="linalg"),
-        Pass.of_rules("expand_for_linalg", _expand, stage="linalg"),
+        Pass.of_rules("compute_in_f32", partial(_compute_in_f32, plain=plain), stage="linalg"),
+        Pass.of_rules("expand_for_linalg", *([] if plain else [_work_around]), _expand, stage="linalg"),
         simplify,
         split_complex,  # simplifying may fold a complex result into a constant
-        contract_weights_last,
-        guard_uniform_sums,
-        Pass.of_rules("name_operations", _name, stage="linalg"),  # simplifying would undo these forms
+        *([narrow_products] if plain else [contract_weights_last, guard_uniform_sums]),
+        # Simplifying would undo these forms.
+        Pass.of_rules("name_operations", partial(_apply, _PLAIN_NAMED if plain else _NAMED), stage="linalg"),
     ]
+
+
+def _is_written_whole(node: Node, plain: bool) -> bool:
+    return node["kept"] or fp4.is_conversion(node) or (plain and softmaxes.is_softmax(node))
 
 
 def _is_narrow(dtype: DType) -> bool:
@@ -58,10 +66,12 @@ def _from_f32(x: Value, dtype: DType) -> Value:
     return x if dtype is DType.F32 else emit("convert", x, dtype=dtype)
 
 
-def _compute_in_f32(node: Node, operands: list[Value]) -> Replacement:
+def _compute_in_f32(node: Node, operands: list[Value], plain: bool) -> Replacement:
     """Floats narrower than f32 are only moved, multiplied in a named operation, and converted to and from f32."""
     if node.op == "convert":
         ends = (operands[0].dtype, node["dtype"])
+        if any(map(_is_narrow, ends)) and plain:
+            return ops.convert(ops.convert(operands[0], DType.F32), node["dtype"])
         if any(map(_is_narrow, ends)):
             return _from_f32(_to_f32(operands[0]), node["dtype"])
     computes = node.op in ELEMENTWISE or node.op == "sort" or node.attrs.get("combiner", "set") != "set"
@@ -71,14 +81,18 @@ def _compute_in_f32(node: Node, operands: list[Value]) -> Replacement:
     return [ops.convert(new, old.dtype) for new, old in zip(results, node.results, strict=True)]
 
 
-def _expand(node: Node, operands: list[Value]) -> Replacement:
+def _work_around(node: Node, operands: list[Value]) -> Replacement:
     if operands and (function := EXPANSIONS.get(operands[0].dtype, {}).get(node.op)):
         return function(*operands)
+    return searches.legal_scatter(node, *operands) if node.op == "scatter" else None
+
+
+def _expand(node: Node, operands: list[Value]) -> Replacement:
     return _EXPANDED[node.op](node, *operands) if node.op in _EXPANDED else positions_by_reductions(node, operands)
 
 
-def _name(node: Node, operands: list[Value]) -> Replacement:
-    return _NAMED[node.op](node, *operands) if node.op in _NAMED else None
+def _apply(forms: Forms, node: Node, operands: list[Value]) -> Replacement:
+    return forms[node.op](node, *operands) if node.op in forms else None
 
 
 def _sum_in_blocks(node: Node, x: Value) -> Value | None:
@@ -98,6 +112,11 @@ def _sum_in_blocks(node: Node, x: Value) -> Value | None:
 _EXPANDED: Forms = {
     "reduce": _sum_in_blocks,
     "sort": searches.legal_sort,
-    "scatter": searches.legal_scatter,
+    "logistic": lambda _, x: 1 / (1 + ops.exp(-x)),
 }
 _NAMED: Forms = {"dot_general": named.legal_product, "conv": named.legal_convolution, "window": named.legal_window}
+_PLAIN_NAMED: Forms = {
+    **_NAMED,
+    "dot_general": named.plain_product,
+    "conv": partial(named.legal_convolution, plain=True),
+}

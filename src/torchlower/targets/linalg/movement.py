@@ -4,9 +4,10 @@ import itertools
 from collections.abc import Sequence
 
 from torchlower.ir import DType, Node, Shape, Size, TensorType, sizes
-from torchlower.targets.linalg.function import Body, Coordinate, FunctionWriter, Position, Tensor
+from torchlower.targets.linalg import faults
+from torchlower.targets.linalg.function import Body, Coordinate, Element, FunctionWriter, Position, Tensor
 from torchlower.targets.linalg.scalars import type_of
-from torchlower.targets.linalg.translations import translates
+from torchlower.targets.linalg.translations import moves_only_units, translates
 from torchlower.targets.writer import SSA, declared, listed, types_of
 
 Groups = list[list[int]]
@@ -33,13 +34,28 @@ def _reshape(w: FunctionWriter, node: Node, x: Tensor) -> SSA | Tensor:
     result = node.result.type
     if x.splat:
         return Tensor(result, splat=x.splat)
+    if not moves_only_units(node):
+        return _reshaped(w, x, result)
+    if w.module.options.plain:
+        return with_units(w, x, result)
+    return Tensor(result, _reshaped(w, x, result), _read_with_units(x, result) if x.is_view else None)
 
+
+def with_units(w: FunctionWriter, x: Tensor, result: TensorType) -> Tensor:
+    """`x` with other axes of size 1, which is reshaped in the text only if something needs it stored."""
+    base = x.base or x
+    if base.type == result:
+        return base
+    reshaped = (lambda: _reshaped(w, base, result)) if base.stored else None
+    return Tensor(result, element=_read_with_units(base, result), base=base, reshaped=reshaped)
+
+
+def _read_with_units(x: Tensor, result: TensorType) -> Element:
     def element(body: Body, at: Position) -> SSA:
         moving = (coordinate for coordinate, size in zip(at, result.shape, strict=True) if size != 1)
         return body.read(x, [None if size == 1 else next(moving) for size in x.type.shape])
 
-    only_units = [size for size in x.type.shape if size != 1] == [size for size in result.shape if size != 1]
-    return Tensor(result, _reshaped(w, x, result), element if only_units and x.is_view else None)
+    return element
 
 
 def _reshaped(w: FunctionWriter, x: Tensor, result: TensorType) -> SSA:
@@ -76,18 +92,26 @@ def expand(w: FunctionWriter, x: SSA, groups: Groups, result: TensorType) -> SSA
 
 @translates("transpose")
 def _transpose(w: FunctionWriter, node: Node, x: Tensor) -> Tensor:
-    permutation, source, output = list(node["permutation"]), w.store(x), w.empty(node.result.type)
+    permutation = list(node["permutation"])
 
     def element(body: Body, at: Position) -> SSA:
         return body.read(x, [at[permutation.index(axis)] for axis in range(len(at))])
 
+    if x.base:
+        return Tensor(node.result.type, element=element)
+    source, output = w.store(x), w.empty(node.result.type)
     operands = f"ins({source} : {source.type}) outs({output} : {output.type})"
     stored = w.assign(output.type, f"linalg.transpose {operands} permutation = {permutation}")
     return Tensor(node.result.type, stored, element if x.is_view else None)
 
 
-def _box(w: FunctionWriter, starts: Sequence[Size | SSA], shape: Shape, steps: Sequence[int]) -> str:
-    return f"{w.mixed(starts)} {w.mixed(shape)} {w.mixed(steps)}"
+def box(w: FunctionWriter, starts: Sequence[Size | SSA], shape: Sequence[Size], steps: Sequence[int] = ()) -> str:
+    return f"{w.mixed(starts)} {w.mixed(shape)} {w.mixed(steps or [1] * len(shape))}"
+
+
+def inserted(w: FunctionWriter, whole: TensorType, part: TensorType, starts: Sequence[Tensor]) -> str:
+    """The box that a `dynamic_update` writes."""
+    return box(w, _clamped_starts(w, starts, whole.shape, part.shape), part.shape)
 
 
 def _extract(
@@ -100,8 +124,8 @@ def _extract(
             source.append(body.apply("arith.addi", offset, start if isinstance(start, SSA) else body.size(start)))
         return body.read(x, source)
 
-    whole, type, box = w.store(x), type_of(result), _box(w, starts, result.shape, steps)
-    return Tensor(result, w.assign(type, f"tensor.extract_slice {whole}{box} : {whole.type} to {type}"), element)
+    whole, type, place = w.store(x), type_of(result), box(w, starts, result.shape, steps)
+    return Tensor(result, w.assign(type, f"tensor.extract_slice {whole}{place} : {whole.type} to {type}"), element)
 
 
 def _clamped_starts(w: FunctionWriter, starts: Sequence[Tensor], outer: Shape, inner: Shape) -> list[Size | SSA]:
@@ -122,12 +146,10 @@ def _dynamic_slice(w: FunctionWriter, node: Node, x: Tensor, *starts: Tensor) ->
 
 @translates("dynamic_update")
 def _dynamic_update(w: FunctionWriter, node: Node, x: Tensor, update: Tensor, *starts: Tensor) -> SSA | Tensor:
-    shape = update.type.shape
-    corner = _clamped_starts(w, starts, x.type.shape, shape)
-    if x in w.borrowed:
+    if x in w.borrowed and w.works_around(faults.WRITTEN_ARGUMENT):
+        corner = _clamped_starts(w, starts, x.type.shape, update.type.shape)
         return Tensor(x.type, element=lambda body, at: _updated_element(body, at, x, update, corner))
-    whole, part, box = w.store(x), w.store(update), _box(w, corner, shape, [1] * len(shape))
-    return w.assign(whole.type, f"tensor.insert_slice {part} into {whole}{box} : {part.type} into {whole.type}")
+    return w.insert(w.store(update), w.store(x), inserted(w, x.type, update.type, starts))
 
 
 def _updated_element(body: Body, at: Position, x: Tensor, update: Tensor, corner: Sequence[Size | SSA]) -> SSA:
@@ -151,7 +173,6 @@ def _concatenate(w: FunctionWriter, node: Node, *parts: Tensor) -> SSA:
 
 
 def _padded_element(body: Body, at: Position, node: Node, x: Tensor, fill: Tensor) -> SSA:
-    """IREE loses the strides of an `insert_slice` that feeds another, so interior padding is a loop nest."""
     if 0 in x.type.shape:
         return body.read(fill, ())
     source: list[Coordinate] = list(at)
@@ -172,6 +193,9 @@ def _padded_element(body: Body, at: Position, node: Node, x: Tensor, fill: Tenso
 @translates("pad")
 def _pad(w: FunctionWriter, node: Node, x: Tensor, fill: Tensor) -> SSA | Tensor:
     result = node.result.type
+    if any(node["interior"]) and 0 not in x.type.shape and not w.works_around(faults.INTERIOR_PADDING):
+        place = box(w, sizes.normalize_shape(node["low"]), x.type.shape, [gap + 1 for gap in node["interior"]])
+        return w.insert(w.store(x), w.fill(result, w.scalar(fill)), place)
     if any(node["interior"]) or 0 in x.type.shape or not fill.splat:
         return Tensor(result, element=lambda body, at: _padded_element(body, at, node, x, fill))
     source, scalar, padded = w.store(x), w.scalar(fill), w.fresh(type_of(result))

@@ -6,12 +6,26 @@ from torchlower.ir import DType, Node, Size, TensorType, Value, ops, sizes
 from torchlower.ir.builder import emit
 from torchlower.ir.primitives import free_axes, identity_of
 from torchlower.ir.types import integer_type
+from torchlower.passes.rewrite import copy_node
 from torchlower.targets.linalg.function import FunctionWriter, Tensor, affine_map
 from torchlower.targets.linalg.movement import collapse, expand
 from torchlower.targets.linalg.translations import translates
 from torchlower.targets.writer import SSA, listed
 
 _SPATIAL = {1: "w", 2: "hw", 3: "dhw"}
+# By the loops that index the two operands and the result.
+_NAMED_PRODUCTS: dict[tuple[tuple[int, ...], ...], str] = {
+    ((0,), (0,), ()): "dot",
+    ((0, 1), (1,), (0,)): "matvec",
+    ((1,), (1, 0), (0,)): "vecmat",
+    ((0, 2), (2, 1), (0, 1)): "matmul",
+    ((0, 1, 3), (0, 3, 2), (0, 1, 2)): "batch_matmul",
+}
+# Two of them also take operands that are transposed, or that lack the batch.
+_WITH_MAPS = {
+    "matmul": ([[0, 2], [2, 0]], [[2, 1], [1, 2]]),
+    "batch_matmul": ([[0, 1, 3], [0, 3, 1]], [[0, 3, 2], [0, 2, 3], [3, 2]]),
+}
 _CONV_WIDTH_MULTIPLE = 4  # IREE vectorizes a convolution only over whole tiles of its output's last axis
 
 
@@ -26,6 +40,15 @@ def _widened(x: Value, accumulator: DType) -> Value:
 def _merged(x: Value, groups: Sequence[Sequence[int]]) -> Value:
     ordered = ops.transpose(x, [axis for axes in groups for axis in axes])
     return ops.reshape(ordered, [sizes.product(x.shape[axis] for axis in axes) for axes in groups])
+
+
+def plain_product(node: Node, a: Value, b: Value) -> Value:
+    """Any axes, since `linalg.contract` takes any indexing maps."""
+    dtype = node["dtype"].compute
+    if not node["contract"][0]:  # a contraction must sum over something
+        return legal_product(node, a, b)
+    (product,) = copy_node(node, [x if x.dtype.is_float else _widened(x, dtype) for x in (a, b)], dtype=dtype)
+    return ops.convert(product, node["dtype"])
 
 
 def legal_product(node: Node, a: Value, b: Value) -> Value:
@@ -51,20 +74,22 @@ def _zeros(w: FunctionWriter, type: TensorType) -> SSA:
 
 @translates("dot_general")
 def _product(w: FunctionWriter, node: Node, a: Tensor, b: Tensor) -> SSA:
-    batch = list(node["batch"][0])
-    row, column, summed = range(len(batch), len(batch) + 3)
-    (left,), (right,) = node["contract"]
-    op = "linalg.batch_matmul" if batch else "linalg.matmul"
-    if (left, right) != (column, row):
-        pairs = [
-            [summed, row] if left == row else [row, summed],
-            [summed, column] if right == row else [column, summed],
-        ]
-        op += f" indexing_maps = [{listed(affine_map(summed + 1, batch + pair) for pair in [*pairs, [row, column]])}]"
-    return w.named(op, [w.store(a), w.store(b)], _zeros(w, node.result.type))
+    """The loops are the result's axes and then the summed ones, which is also their order in the named products."""
+    rank, batch, summed = node.result.rank, len(node["batch"][0]), len(node["contract"][0])
+    free, maps = iter(range(batch, rank)), []
+    for x, shared, contracted in zip((a, b), node["batch"], node["contract"], strict=True):
+        loops = dict(zip((*shared, *contracted), (*range(batch), *range(rank, rank + summed)), strict=True))
+        maps.append([loops[axis] if axis in loops else next(free) for axis in range(x.type.rank)])
+    maps.append(list(range(rank)))
+    op = _NAMED_PRODUCTS.get(tuple(map(tuple, maps)))
+    if op is None:
+        name = next((name for name, forms in _WITH_MAPS.items() if maps[0] in forms[0] and maps[1] in forms[1]), None)
+        name = name if name and (rank, summed) == (2 + (name == "batch_matmul"), 1) else "contract"
+        op = f"{name} indexing_maps = [{listed(affine_map(rank + summed, each) for each in maps)}]"
+    return w.named(f"linalg.{op}", [w.store(a), w.store(b)], _zeros(w, node.result.type))
 
 
-def legal_convolution(node: Node, x: Value, kernel: Value) -> Value:
+def legal_convolution(node: Node, x: Value, kernel: Value, plain: bool = False) -> Value:
     """No padding and no input dilation. A grouped convolution has its channels first and two spatial axes."""
     dtype, last, groups = node["dtype"].compute, node["channels_last"], node["groups"]
     strides, dilations, padding = node["strides"], node["dilations"], list(node["padding"])
@@ -73,7 +98,7 @@ def legal_convolution(node: Node, x: Value, kernel: Value) -> Value:
         x, kernel = ops.move_axis(x, -1, 1), ops.transpose(kernel, [-1, -2, *range(rank - 2)])
     width = node.result.shape[-2 if last else -1]
     slides = any(size != 1 for size in kernel.shape[2:])
-    if groups == 1 and slides and isinstance(width, int) and width > _CONV_WIDTH_MULTIPLE:
+    if not plain and groups == 1 and slides and isinstance(width, int) and width > _CONV_WIDTH_MULTIPLE:
         spare = -width % _CONV_WIDTH_MULTIPLE * strides[-1]  # only outputs that are cut off see these columns
         if (pad := x.produced_by("pad")) and padding[-1][1] == 0 and node["input_dilations"][-1] == 1:
             high = ops.replaced(pad["high"], -1, pad["high"][-1] + spare)  # IREE fails on a pad of a pad
@@ -82,7 +107,7 @@ def legal_convolution(node: Node, x: Value, kernel: Value) -> Value:
     x = ops.pad_spatial(x, padding, node["input_dilations"], False)
     for axis, (stride, dilation) in enumerate(zip(strides, dilations, strict=True), 2):
         reach = (kernel.shape[axis] - 1) * dilation + 1
-        if sizes.is_static(x.shape[axis], reach) and reach < x.shape[axis] < reach + stride:
+        if not plain and sizes.is_static(x.shape[axis], reach) and reach < x.shape[axis] < reach + stride:
             x = ops.narrow(x, axis, 0, reach)  # IREE fails on input that a single window leaves over
     result = ops.narrow(_convolve(x, kernel, strides, dilations, groups, dtype), -1, 0, width)
     return ops.convert(ops.move_axis(result, 1, -1) if last else result, node["dtype"])

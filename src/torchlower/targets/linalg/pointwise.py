@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from torchlower.ir import DType, Node
+from torchlower.ir import DType, Node, TensorType
 from torchlower.ir.primitives import COMPARISONS, POINTWISE, free_axes, identity_of
 from torchlower.targets.linalg.function import Body, Coordinate, FunctionWriter, Position, Tensor, uniform
+from torchlower.targets.linalg.loops import HOST_TYPES
+from torchlower.targets.linalg.movement import with_units
 from torchlower.targets.linalg.scalars import ScalarWriter, scalar_type, signless, type_of
-from torchlower.targets.linalg.translations import translates
+from torchlower.targets.linalg.translations import moves_only_units, translates
 from torchlower.targets.writer import SSA
-
-HOST_TYPES = (DType.I64, DType.BOOL)  # rank-0 values of these types steer the program, so they stay scalars
 
 _FLOAT = {
     **{op: f"math.{op}" for op in ("exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf")},
@@ -46,9 +46,10 @@ def arithmetic(w: ScalarWriter, op: str, dtype: DType, *operands: SSA) -> SSA:
     return w.apply(_INTEGER.get(op) or f"arith.{_BY_SIGN[op]}{sign}i", *operands)
 
 
-def _convert(w: ScalarWriter, x: SSA, source: DType, target: DType) -> SSA:
+def _convert(w: ScalarWriter, x: SSA, source: DType, target: DType, plain: bool) -> SSA:
     sign, grows = "u" if source.is_unsigned or source.is_bool else "s", source.bits < target.bits
-    if source is DType.BF16 and target is DType.F32:  # IREE folds `extf` of `truncf` away, and the rounding with it
+    if source is DType.BF16 and target is DType.F32 and not plain:
+        # IREE folds `extf` of `truncf` away, and the rounding with it.
         bits = w.cast("arith.extui", w.cast("arith.bitcast", x, "i16"), "i32")
         return w.cast(
             "arith.bitcast",
@@ -64,14 +65,14 @@ def _convert(w: ScalarWriter, x: SSA, source: DType, target: DType) -> SSA:
     return w.cast(f"arith.{op}", x, scalar_type(target))
 
 
-def _scalar_operation(w: ScalarWriter, node: Node, operands: Sequence[SSA]) -> SSA:
+def _scalar_operation(w: ScalarWriter, node: Node, operands: Sequence[SSA], plain: bool) -> SSA:
     x, source, type = operands[0], node.operands[0].dtype, scalar_type(node.result.dtype)
     w.location = node.location
     match node.op:
         case "select":
             return w.select(*operands)
         case "convert":
-            return _convert(w, x, source, node["dtype"])
+            return _convert(w, x, source, node["dtype"], plain)
         case "bitcast":
             return w.cast("arith.bitcast", x, type)
         case "real" | "imag":
@@ -83,15 +84,19 @@ def _scalar_operation(w: ScalarWriter, node: Node, operands: Sequence[SSA]) -> S
 
 @translates(*POINTWISE)
 def _pointwise(w: FunctionWriter, node: Node, *operands: Tensor) -> Tensor:
-    type = node.result.type
+    type, plain = node.result.type, w.module.options.plain
     if type.dtype in HOST_TYPES and all(x.splat and x.type.dtype in HOST_TYPES for x in operands):
-        return uniform(type, _scalar_operation(w, node, [w.scalar(x) for x in operands]))
+        return uniform(type, _scalar_operation(w, node, [w.scalar(x) for x in operands], plain))
 
     def element(body: Body, at: Position) -> SSA:
-        return _scalar_operation(body, node, [body.read(x, at) for x in operands])
+        return _scalar_operation(body, node, [body.read(x, at) for x in operands], plain)
 
     recipe = Tensor(type, element=element)
-    stays_a_view = node.op == "convert" and operands[0].is_view  # IREE would fuse it into a gather that reads it
+    is_gathered = any(
+        user and user.op == "gather" and user.operands[0] is node.result for user in w.users.get(node.result, ())
+    )
+    # IREE would fuse a conversion into a gather that reads it.
+    stays_a_view = node.op == "convert" and operands[0].is_view and (is_gathered or not plain)
     return Tensor(type, w.store(recipe), element) if stays_a_view else recipe
 
 
@@ -152,9 +157,33 @@ def _gather(w: FunctionWriter, node: Node, x: Tensor, *indices: Tensor) -> Tenso
 
 @translates("reduce")
 def _reduce(w: FunctionWriter, node: Node, x: Tensor) -> SSA:
-    rank, dtype = x.type.rank, x.type.dtype
     source = Tensor(x.type, w.store(x))  # the loops take their bounds from it
-    initial = w.fill(node.result.type, w.number(identity_of(node["combiner"], dtype), dtype))
+    return _reduction(w, node, source, range(x.type.rank), node.result.type, free_axes(x.type.rank, node["axes"]))
+
+
+@translates("reduce", plain=True)
+def _reduce_through_maps(w: FunctionWriter, node: Node, x: Tensor) -> SSA | Tensor:
+    """Axes of size 1 get no loop, so the maps can read and write tensors that have more or fewer of them."""
+    looped = [axis for axis, size in enumerate(x.type.shape) if size != 1]
+    at = [looped.index(axis) if axis in looped else None for axis in range(x.type.rank)]
+    reader, *others = w.users.get(node.result, [None])
+    stored = reader.result.type if reader and moves_only_units(reader) and not others else node.result.type
+    parallel = (loop for loop, axis in enumerate(looped) if axis not in node["axes"])
+    written = [None if size == 1 else next(parallel) for size in stored.shape]
+    source = x if x.reshaped else Tensor(x.type, w.store(x))
+    return with_units(w, Tensor(stored, _reduction(w, node, source, at, stored, written)), node.result.type)
+
+
+def _reduction(
+    w: FunctionWriter,
+    node: Node,
+    x: Tensor,
+    at: Sequence[int | None],
+    result: TensorType,
+    written: Sequence[int | None],
+) -> SSA:
+    dtype, rank = result.dtype, sum(loop is not None for loop in at)
+    initial = w.fill(result, w.number(identity_of(node["combiner"], dtype), dtype))
     body, total = Body(w), w.fresh(scalar_type(dtype))
-    combined = arithmetic(body, node["combiner"], dtype, body.read(source, range(rank)), total)
-    return w.loop_nest(body, rank, free_axes(rank, node["axes"]), [(initial, total)], [combined])[0]
+    combined = arithmetic(body, node["combiner"], dtype, body.read(x, at), total)
+    return w.loop_nest(body, rank, written, [(initial, total)], [combined])[0]

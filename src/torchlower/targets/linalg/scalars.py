@@ -84,6 +84,9 @@ class ScalarWriter(Writer):
         below = self.apply("arith.minsi", wide, limit)
         return self.as_index(self.apply("arith.maxsi", below, self.number(0, DType.I64)))
 
+    def label(self) -> str:
+        return f"^bb{next(self._numbers)}"
+
     def _open(self, types: Sequence[str], operation: str) -> list[SSA]:
         results = [self.fresh(type) for type in types]
         self.line(f"{listed(results)} = " if results else "", operation, " {")

@@ -4,15 +4,18 @@ A loop that inserts one element at a time would be shorter, but IREE runs such a
 the device for each element.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 
 from torchlower.ir import DType, Node, Size, TensorType, Value, ops, sizes
 from torchlower.ir.types import integer_type
+from torchlower.targets.linalg import loops
 from torchlower.targets.linalg.function import Body, FunctionWriter, Position, Tensor
 from torchlower.targets.linalg.pointwise import arithmetic
 from torchlower.targets.linalg.translations import translates
 from torchlower.targets.writer import SSA
 
+_MOST_UNROLLED = 20  # rounds
 _FEW_UPDATES = 16  # so many are compared with every row, and need no sorting
 
 
@@ -75,24 +78,29 @@ def _merge_source(body: Body, keys: Tensor, at: Position, width: SSA) -> SSA:
 
 def _double(
     w: FunctionWriter, length: Size, tensors: Sequence[Tensor], step: Callable[..., Sequence[SSA]]
-) -> list[SSA]:
+) -> list[Tensor]:
     """Replaces the tensors by the elements `step(body, at, width, *tensors)` for widths 1, 2, 4... below `length`."""
     types = [x.type for x in tensors]
+
+    def one_round(width: SSA, *old: Tensor) -> list[Tensor]:
+        new = list(map(Tensor, types, w.tabulate(types, lambda body, at: step(body, at, width, *old))))
+        w.varying.update(new)
+        return new
+
+    most = max(sizes.bounds(length)[1] - 1, 0).bit_length()
+    if not (w.module.options.plain or w.module.options.tuned) and most <= _MOST_UNROLLED:
+        # Every consumer takes straight code. A round that is too many changes nothing.
+        return functools.reduce(lambda old, n: one_round(w.index(1 << n), *old), range(most), list(tensors))
     if isinstance(length, int):
-        rounds = w.index((length - 1).bit_length())
+        rounds = w.index(most)
     else:
         zeros = w.apply("math.ctlz", w.size_scalar(sizes.maximum(length - 1, 0)))
         rounds = w.apply("arith.subi", w.index(64), w.as_index(zeros))
-
-    def one_round(number: SSA, *carried: SSA) -> list[SSA]:
-        width, old = w.apply("arith.shli", w.index(1), number), map(Tensor, types, carried)
-        return w.tabulate(types, lambda body, at: step(body, at, width, *old))
-
-    return w.count(w.index(0), rounds, [w.passed(x) for x in tensors], one_round)
+    return loops.repeat(w, rounds, tensors, lambda n, *old: one_round(w.apply("arith.shli", w.index(1), n), *old))
 
 
 @translates("scan")
-def _scan(w: FunctionWriter, node: Node, x: Tensor) -> list[SSA]:
+def _scan(w: FunctionWriter, node: Node, x: Tensor) -> list[Tensor]:
     axis = node["axis"]
 
     def extend(body: Body, at: Position, width: SSA, totals: Tensor) -> list[SSA]:
@@ -105,7 +113,7 @@ def _scan(w: FunctionWriter, node: Node, x: Tensor) -> list[SSA]:
 
 
 @translates("sort")
-def _sort(w: FunctionWriter, node: Node, *operands: Tensor) -> list[SSA]:
+def _sort(w: FunctionWriter, node: Node, *operands: Tensor) -> list[Tensor]:
     def merge(body: Body, at: Position, width: SSA, *tensors: Tensor) -> list[SSA]:
         source = _merge_source(body, tensors[0], at, width)
         return [body.read(x, [at[0], source]) for x in tensors]

@@ -14,10 +14,14 @@ from torchlower.passes.rewrite import Replacement, copy_node, rewrite
 _KEEP_INTEGERS_APART = ("add", "sub", "xor", "neg", "not")
 
 
-def guard_uniform_sums(graph: Graph) -> Graph:
+def uniform_sums(graph: Graph) -> set[Node]:
     varying: set[Value] = set()
     _find_varying(graph, graph.arguments, varying)
-    at_risk = {node for node in graph.walk() if _accumulates(node) and varying.isdisjoint(node.operands)}
+    return {node for node in graph.walk() if _accumulates(node) and varying.isdisjoint(node.operands)}
+
+
+def guard_uniform_sums(graph: Graph) -> Graph:
+    at_risk = uniform_sums(graph)
 
     def rule(node: Node, operands: list[Value]) -> Replacement:
         return copy_node(node, [_by_position(operands[0]), *operands[1:]]) if node in at_risk else None

@@ -16,6 +16,8 @@ class StableHLO(Target):
     asserts_on_data = False
     shards = True
     in_jaxlib = True
+    text_options = ("plain", "outline", "quantized_types", "named_parameters")
+    names_weights = True
 
     def pipeline(self, options: CompileOptions) -> Pipeline:
         return pipeline(options)

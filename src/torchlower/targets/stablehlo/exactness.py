@@ -6,15 +6,16 @@ That costs one rounding, which is harmless until something steps on the result: 
 from collections.abc import Iterator
 
 from torchlower.ir import Graph, Node, Trait, Value
+from torchlower.targets.outlining import Layer
 
 _ARITHMETIC = {"add", "sub", "mul", "div", "neg", "abs", "min", "max", "convert"}
 
 
 def divisions_before_a_step(graph: Graph) -> Iterator[Node]:
-    stepped: set[Value] = set()
+    stepped: set[Value] = set(graph.results if isinstance(graph, Layer) else ())  # a step may lie across a call
     for node in reversed(graph.nodes):
         reaches_step = (node.op in _ARITHMETIC or node.has(Trait.MOVEMENT)) and node.result in stepped
-        if reaches_step or node.has(Trait.JUMP):
+        if reaches_step or node.has(Trait.JUMP) or isinstance(node.attrs.get("body"), Layer):
             stepped.update(operand for operand in node.operands if operand.dtype.is_float)
         if reaches_step and node.op == "div" and node.operands[1].produced_by("broadcast", "constant"):
             yield node

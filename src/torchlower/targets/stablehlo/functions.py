@@ -7,11 +7,13 @@ from collections.abc import Mapping, Sequence
 from torchlower.ir import Graph, Node, sizes
 from torchlower.ir.sizes import SizeSymbol
 from torchlower.options import CompileOptions, Partitioning
+from torchlower.targets.outlining import Layer
 from torchlower.targets.stablehlo import sharding
 from torchlower.targets.stablehlo.exactness import divisions_before_a_step
-from torchlower.targets.stablehlo.operations import Operands, OperationWriter
+from torchlower.targets.stablehlo.operations import Operands
+from torchlower.targets.stablehlo.quantized_operations import QuantizedWriter
 from torchlower.targets.stablehlo.sizes import SCALAR
-from torchlower.targets.text import Text, quote, symbol
+from torchlower.targets.text import Hazard, Text, quote, symbol
 from torchlower.targets.writer import SSA, attribute, declared, listed, tensor_type, types_of
 
 
@@ -48,11 +50,12 @@ def _symbols_of(graph: Graph) -> list[SizeSymbol]:
     return sorted(sizes.symbols_in(*(size for shape in shapes for size in shape)), key=str)
 
 
-class _FunctionWriter(OperationWriter):
+class _FunctionWriter(QuantizedWriter):
     def __init__(self, options: CompileOptions) -> None:
         super().__init__(options.full_precision)
         self._options = options
         self._expansions = 0
+        self._layers: dict[Graph, str] = {}
         self.pending: list[tuple[str, Graph, list[SizeSymbol]]] = []
 
     def function(
@@ -79,8 +82,15 @@ class _FunctionWriter(OperationWriter):
         self.line("}")
 
     def _body(self, graph: Graph, arguments: Sequence[SSA], terminator: str = "stablehlo.return") -> None:
-        self.exact_divisions.update(divisions_before_a_step(graph))
-        results = self.write_graph(graph, arguments)
+        divisions = divisions_before_a_step(graph)
+        if self._options.plain:
+            fault = "may divide by multiplying with the reciprocal, whose rounding a later step shows"
+            self.text.hazards += [Hazard("xla", fault, node.location) for node in divisions]
+        else:
+            self.exact_divisions.update(divisions)
+        if self._options.quantized_types:
+            self.find_quantized_constants(graph)
+        results = list(map(self.retyped, self.write_graph(graph, arguments), graph.results))
         self.statement(f"{terminator} {listed(results)} : {types_of(results)}" if results else terminator)
 
     def _write_cond(self, node: Node, operands: Operands, _: str) -> Sequence[SSA]:
@@ -107,7 +117,23 @@ class _FunctionWriter(OperationWriter):
         self.statement("}")
         return results
 
+    def _call_layer(self, node: Node, operands: Operands) -> Sequence[SSA]:
+        body = node["body"]
+        passed = _symbols_of(body)
+        if body not in self._layers:
+            self._layers[body] = f"{node['name']}.layer_{len(self._layers)}"
+            self.pending.append((self._layers[body], body, passed))
+        callee = f"callee = {symbol(self._layers[body])}"
+        return self.generic("func.call", [*map(self.size, passed), *operands], _result_types(node), callee)
+
     def _write_composite(self, node: Node, operands: Operands, _: str) -> Sequence[SSA]:
+        if isinstance(node["body"], Layer):
+            return self._call_layer(node, operands)
+        if node["name"] == "from_fp4" and not node["kept"]:
+            (wide,) = _result_types(node)
+            bits = self.generic("stablehlo.convert", operands, [wide.replace("f32>", "ui4>")])
+            narrow = self.generic("stablehlo.bitcast_convert", bits, [wide.replace("f32>", "f4E2M1FN>")])
+            return self.generic("stablehlo.convert", narrow, [wide])
         name, passed = f"{node['name']}.impl_{self._expansions}", _symbols_of(node["body"])
         self._expansions += 1
         self.pending.append((name, node["body"], passed))
@@ -127,4 +153,8 @@ class _FunctionWriter(OperationWriter):
             return [self.assign(type, f"{sharding.CONSTRAINT} {operands[0]} {layout} : {type}")]
         config = attribute(node["attributes"])
         described = f"call_target_name = {quote(node['name'])}, api_version = 4 : i32, backend_config = {config}"
+        if not all(result.type.is_static for result in node.results):  # refinement reads these, and then drops them
+            places = list(range(len(operands), len(operands) + len(node.results)))
+            described += f", indices_of_shape_operands = dense<{places}> : tensor<{len(places)}xi64>"
+            operands = [*operands, *(self.shape(result.shape) for result in node.results)]
         return self.generic("stablehlo.custom_call", operands, _result_types(node), described)

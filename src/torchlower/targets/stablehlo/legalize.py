@@ -1,10 +1,12 @@
 """Expresses the primitives that StableHLO lacks in those that it has."""
 
 from torchlower.ir import Node, Value, ops, sizes
+from torchlower.ir.composites import is_composite
 from torchlower.ir.primitives import identity_of
 from torchlower.options import CompileOptions
 from torchlower.passes.erf import erf_from_arithmetic
 from torchlower.passes.inline import inline_composites
+from torchlower.passes.narrow_products import narrow_products
 from torchlower.passes.pad_to_bounds import pad_to_bounds
 from torchlower.passes.pipeline import Pass, Pipeline
 from torchlower.passes.positions import positions_by_reductions
@@ -12,11 +14,16 @@ from torchlower.passes.quantized import lower_quantized
 from torchlower.passes.rewrite import Replacement
 from torchlower.passes.simplify import simplify
 from torchlower.passes.split_complex import split_complex
+from torchlower.targets.stablehlo.quantized import with_quantized_types
 
 
 def pipeline(options: CompileOptions) -> Pipeline:
     expand = Pass.of_rules("expand_for_stablehlo", _expand, stage="stablehlo")
-    return [lower_quantized, inline_composites, split_complex, pad_to_bounds, expand, simplify]
+    quantized = with_quantized_types if options.quantized_types else lower_quantized
+    if options.tuned:
+        return [quantized, inline_composites, split_complex, pad_to_bounds, expand, simplify]
+    inline = Pass.of(inline_composites, take_whole=lambda node: node["kept"] or is_composite(node, "from_fp4"))
+    return [quantized, inline, split_complex, pad_to_bounds, expand, simplify, narrow_products]
 
 
 def _expand(node: Node, operands: list[Value]) -> Replacement:

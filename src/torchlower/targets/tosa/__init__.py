@@ -13,8 +13,9 @@ from torchlower.targets.tosa.writer import write
 
 class Tosa(Target):
     name = "tosa"
-    dynamic_shapes = False
     has_f64 = False
+    text_options = ("plain", "named_parameters")
+    names_weights = True
 
     def pipeline(self, options: CompileOptions) -> Pipeline:
         return pipeline.pipeline(options)

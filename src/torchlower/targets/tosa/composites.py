@@ -8,7 +8,9 @@ import numpy as np
 from torchlower.ir import DType, Graph, Node, Value, ops
 from torchlower.ir.interpreter import interpret
 from torchlower.ir.primitives import window_count
+from torchlower.ir.sizes import is_static, substitute, symbols_in
 from torchlower.passes.rewrite import Replacement, inline, rewrite
+from torchlower.passes.specialize import specialize
 from torchlower.targets.tosa.operators import Verbatim, operator
 from torchlower.targets.tosa.windows import pool
 
@@ -24,7 +26,7 @@ def _avg_pool(node: Node, x: Value) -> Value | None:
     """TOSA never counts padding, so padding that counts is made part of the input."""
     attributes, shape = node["attributes"], node.result.shape
     spatial = len(attributes["window"])
-    if spatial > 2 or attributes["divisor"] is not None:
+    if spatial > 2 or attributes["divisor"] is not None or not is_static(*x.shape[-spatial:]):
         return None
     window, strides, sizes, counts = (
         (1, *items)[-2:]
@@ -65,7 +67,7 @@ def _resize(node: Node, x: Value) -> Value | None:
     """PyTorch finds its samples in floats and TOSA in fractions, so the two are compared on a probe."""
     mode, shape = node["attributes"]["mode"], node.result.shape
     spatial, is_linear = x.rank - 2, "linear" in mode
-    if spatial not in (1, 2) or not (is_linear or "nearest" in mode):
+    if spatial not in (1, 2) or not (is_linear or "nearest" in mode) or not is_static(*x.shape[2:], *shape[2:]):
         return None
     sizes, counts = (1, *x.shape[2:])[-2:], (1, *shape[2:])[-2:]
     samplings = [
@@ -83,12 +85,13 @@ def _resize(node: Node, x: Value) -> Value | None:
             and -16 * unit <= border < unit
         ):
             return None
-    probe = np.random.default_rng(0).random(x.shape, np.float32)
+    least = {symbol: max(symbol.lower, 1) for symbol in symbols_in(*x.shape)}
+    probe = np.random.default_rng(0).random([substitute(size, least) for size in x.shape], np.float32)
     ours = probe.reshape(-1, *sizes)
     for axis, count, sampling in zip((-2, -1), counts, samplings, strict=True):
         ours = _sampled(ours, axis, count, sampling, is_linear)
     if max(*sizes, *counts) >= 16384 or not np.allclose(
-        ours.reshape(shape), interpret(node["body"], [probe])[0], 0, 2e-5
+        ours.reshape(-1), interpret(specialize(node["body"], least), [probe])[0].reshape(-1), 0, 2e-5
     ):
         return None
     shapes = ((*samplings[0][:2], *samplings[1][:2]), (samplings[0][2], samplings[1][2]), tuple(borders))

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from torchlower.ir import DType, Graph, Node, Value, ops
+from torchlower.ir import DType, Graph, Node, Value, ops, sizes
 from torchlower.ir.interpreter import evaluate
 from torchlower.passes.rewrite import Replacement, rewrite
 from torchlower.passes.simplify import SMALL_CONSTANT
 
 _SHAREABLE = 4096  # elements; a larger constant with several users is not copied for each
-_NEVER_FOLDED = ("constant", "broadcast", "custom_call", "assert")
+_NEVER_FOLDED = ("constant", "broadcast", "custom_call", "assert", "size_value")
 
 
 def _stored(x: Value) -> np.ndarray | None:
@@ -20,7 +20,7 @@ def _stored(x: Value) -> np.ndarray | None:
 
 def constant_of(x: Value) -> np.ndarray | None:
     """The value of a constant, or of a broadcast one."""
-    stored, node = _stored(x), x.produced_by("broadcast")
+    stored, node = _stored(x) if x.type.is_static else None, x.produced_by("broadcast")
     return stored if stored is None or node is None else evaluate(node, [stored], {})[0]
 
 
@@ -39,10 +39,15 @@ def fold_constants(graph: Graph) -> Graph:
         return written <= SMALL_CONSTANT or (written <= sum(array.size for array in stored) and not unpacks)
 
     def rule(node: Node, operands: list[Value]) -> Replacement:
-        if node.regions or node.op in _NEVER_FOLDED:
+        if (
+            node.regions
+            or node.op in _NEVER_FOLDED
+            or not all(x.type.is_static for x in (*node.operands, *node.results))
+        ):
             return None
         stored = [array for array in map(_stored, operands) if array is not None]
-        if len(stored) < len(operands) or not is_worth_folding(node, stored):
+        is_placed = sizes.is_static(*node.attrs.get("starts", ()), *node.attrs.get("low", ()))
+        if len(stored) < len(operands) or not is_placed or not is_worth_folding(node, stored):
             return None
         arrays = [array for array in map(constant_of, operands) if array is not None]
         return [ops.constant(array) for array in evaluate(node, arrays, {})]
@@ -52,7 +57,11 @@ def fold_constants(graph: Graph) -> Graph:
 
 def channel_constant(x: Value) -> np.ndarray | None:
     """The values along the last axis of a constant that varies along no other."""
-    array = constant_of(x) if x.rank else None
-    if array is None or any(size > 1 and stride for size, stride in zip(array.shape[:-1], array.strides, strict=False)):
+    stored, node = _stored(x), x.produced_by("broadcast")
+    if stored is None or not x.rank or not isinstance(x.shape[-1], int):
         return None
-    return array[(0,) * (x.rank - 1)]
+    lengths = dict(zip(node["axes"] if node else range(x.rank), stored.shape, strict=True))
+    array = stored.reshape([lengths.get(axis, 1) for axis in range(x.rank)])
+    if any(size > 1 and stride for size, stride in zip(array.shape[:-1], array.strides, strict=False)):
+        return None
+    return np.broadcast_to(array[(0,) * (x.rank - 1)], x.shape[-1:])

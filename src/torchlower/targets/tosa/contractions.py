@@ -1,4 +1,4 @@
-"""Matrix products and convolutions as TOSA's operators, which take f32 or i8, and otherwise as sums of products."""
+"""Products and convolutions as TOSA's operators, which take f32, f16 or i8, and otherwise as sums of products."""
 
 import itertools
 import math
@@ -9,6 +9,7 @@ import numpy as np
 
 from torchlower.ir import DType, Node, Value, ops
 from torchlower.ir.primitives import free_axes, window_count
+from torchlower.targets.tosa.dynamic import count_dynamic
 from torchlower.targets.tosa.operators import operator, zero_point
 from torchlower.targets.tosa.windows import exact_padding
 
@@ -24,8 +25,14 @@ def _accumulator(x: Value) -> DType:
     return DType.I32 if x.dtype is DType.I8 else DType.F32
 
 
+def _result_type(x: Value) -> DType:
+    """Of a convolution, which rounds its sums itself."""
+    return DType.F16 if x.dtype is DType.F16 else _accumulator(x)
+
+
 def _native_operands(a: Value, b: Value, dtype: DType) -> tuple[Value, Value]:
-    return (ops.convert(a, DType.F32), ops.convert(b, DType.F32)) if dtype.is_float else (a, b)
+    is_widened = dtype.is_float and a.dtype is not DType.F16
+    return (ops.convert(a, DType.F32), ops.convert(b, DType.F32)) if is_widened else (a, b)
 
 
 def as_matrices(x: Value, attrs: Attributes, side: int, *, contracted_last: bool) -> Value:
@@ -44,6 +51,12 @@ def matmul(a: Value, b: Value, attrs: Attributes, zero_points: ZeroPoints = (0, 
 
 def dot_general(node: Node, a: Value, b: Value) -> Value:
     dtype = node["dtype"]
+    if (a.rank, b.rank, node["contract"][0]) == (3, 2, (2,)) and count_dynamic(a.shape[:2]) == 2:
+        # Merged, the two dynamic axes could not be parted again.
+        weights = ops.broadcast_to(
+            ops.move_axis(b, node["contract"][1][0], 0), (a.shape[0], a.shape[2], node.result.shape[2])
+        )
+        return ops.dot_general(a, weights, ([2], [1]), ([0], [0]), dtype)
     if _is_native(a, dtype):
         product = matmul(*_native_operands(a, b, dtype), node.attrs)
     else:
@@ -84,7 +97,7 @@ def convolve(
     *taps, inputs, outputs = kernel.shape
     groups, strides, dilations = attrs["groups"], attrs["strides"], attrs["dilations"]
     accumulator = _accumulator(x)
-    bias = np.zeros(outputs, accumulator.numpy) if bias is None else bias
+    bias = np.zeros(outputs) if bias is None else bias
     is_depthwise = x.rank == 4 and groups > 1 and inputs == 1
     if groups > 1 and not is_depthwise:
         single, width = {**attrs, "groups": 1}, outputs // groups
@@ -97,7 +110,10 @@ def convolve(
             [convolve(*part, single, b, zero_points) for part, b in zip(parts, biases, strict=True)], -1
         )
 
-    offsets = [ops.constant(bias), *(zero_point(number, x.dtype) for number in zero_points)]
+    offsets = [
+        ops.constant(bias.astype(_result_type(x).numpy)),
+        *(zero_point(number, x.dtype) for number in zero_points),
+    ]
     if any(dilation > 1 for dilation in attrs["input_dilations"]):
         if x.rank == 4 and groups == 1 and strides == dilations == (1, 1):
             return _transposed_conv(x, kernel, attrs, offsets)
@@ -113,7 +129,7 @@ def convolve(
     else:
         name, weights = f"conv{len(taps)}d", ops.move_axis(kernel, -1, 0)
     attributes = {"pad": padding, "stride": strides, "dilation": dilations, "acc_type": accumulator}
-    return operator(name, [x, weights, *offsets], (x.shape[0], *counts, outputs), accumulator, **attributes)
+    return operator(name, [x, weights, *offsets], (x.shape[0], *counts, outputs), _result_type(x), **attributes)
 
 
 def _transposed_conv(x: Value, kernel: Value, attrs: Attributes, offsets: list[Value]) -> Value:
@@ -124,4 +140,4 @@ def _transposed_conv(x: Value, kernel: Value, attrs: Attributes, offsets: list[V
     shape = (x.shape[0], *((size - 1) * stride + tap + sum(margin) for size, stride, tap, margin in axes), outputs)
     weights = ops.reverse(ops.move_axis(kernel, -1, 0), (1, 2))
     attributes = {"out_pad": (*margins[0], *margins[1]), "stride": strides, "acc_type": accumulator}
-    return operator("transpose_conv2d", [x, weights, *offsets], shape, accumulator, **attributes)
+    return operator("transpose_conv2d", [x, weights, *offsets], shape, _result_type(x), **attributes)

@@ -1,11 +1,14 @@
 """Expresses the structured primitives in those that TOSA has, whatever their element type."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from torchlower.ir import DType, Graph, Node, Value
+import numpy as np
+
+from torchlower.ir import DType, Graph, Node, Size, Value
 from torchlower.passes.rewrite import Replacement, rewrite
 from torchlower.targets.tosa import bitcasts, contractions, indexing, ordering, windows
 from torchlower.targets.tosa.constants import channel_constant
+from torchlower.targets.tosa.dynamic import require_static
 
 # Each takes a node and its operands, and returns `None` for a form that is already legal.
 _EXPANSIONS: dict[str, Callable[..., Replacement]] = {
@@ -25,6 +28,13 @@ _EXPANSIONS: dict[str, Callable[..., Replacement]] = {
     "bitcast": bitcasts.bitcast,
 }
 
+# The expansions that write a step for each of some elements, with the sizes that they count those by.
+_NEEDED_STATIC: dict[str, tuple[str, Callable[..., Sequence[Size]]]] = {
+    "scan": ("along a cumulative sum", lambda node, x: [x.shape[node["axis"]]]),
+    "sort": ("to sort", lambda _, keys, *__: keys.shape),
+    "scatter": ("to scatter", lambda _, x, updates, *__: (*x.shape, *updates.shape)),
+}
+
 
 def expand(graph: Graph) -> Graph:
     """An expansion may use primitives that need expanding, so this runs until none is left."""
@@ -32,6 +42,9 @@ def expand(graph: Graph) -> Graph:
 
     def rule(node: Node, operands: list[Value]) -> Replacement:
         nonlocal changed
+        if node.op in _NEEDED_STATIC:
+            purpose, needed = _NEEDED_STATIC[node.op]
+            require_static(purpose, *needed(node, *operands))
         replacement = _EXPANSIONS[node.op](node, *operands) if node.op in _EXPANSIONS else None
         changed |= replacement is not None
         return replacement
@@ -51,6 +64,8 @@ def _fuse_biases(graph: Graph) -> Graph:
         if conv is None or len(users.get(node.operands[0], ())) != 1:
             return None
         bias = channel_constant(operands[1])
+        if bias is not None and not np.array_equal(bias.astype(conv.operands[0].dtype.numpy), bias):
+            return None
         return None if bias is None else contractions.conv(conv, conv.operands[0], conv.operands[1], bias)
 
     return rewrite(graph, rule, stage="target")

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from torchlower.ir import DType, Node, Value, ops
+from torchlower.ir import DType, Node, Size, Value, ops, sizes
 from torchlower.ir.builder import emit
 from torchlower.targets.tosa.constants import constant_of
+from torchlower.targets.tosa.dynamic import require_static
 from torchlower.targets.tosa.operators import around
 
 
@@ -72,7 +73,7 @@ def dynamic_slice(node: Node, x: Value, *starts: Value) -> Value:
     for axis, (start, length) in enumerate(zip(starts, node["shape"], strict=True)):
         slack, known = x.shape[axis] - length, ops.splat_of(start)
         if known is not None or slack == 0:
-            x = ops.narrow(x, axis, min(max(known or 0, 0), slack), length)
+            x = ops.narrow(x, axis, sizes.minimum(max(known or 0, 0), slack), length)
         else:
             x = ops.take(x, axis, ops.clamp(start, 0, slack) + ops.arange(length))
     return x
@@ -81,19 +82,33 @@ def dynamic_slice(node: Node, x: Value, *starts: Value) -> Value:
 def dynamic_update(node: Node, x: Value, update: Value, *starts: Value) -> Value:
     inside = ops.constant(True)
     for axis, (start, size, length) in enumerate(zip(starts, x.shape, update.shape, strict=True)):
-        if length < size:
+        if length != size:
             source = ops.arange(size) - ops.clamp(start, 0, size - length)
             inside = inside & ops.broadcast_in((source >= 0) & (source < length), x.shape, [axis])
             update = ops.take(update, axis, source)
     return ops.where(inside, update, x)
 
 
+def _is_window(length: Size, step: int, size: Size, start: Size) -> bool:
+    """Whether two of the three are fixed: the slice's length, what lies before it, and what lies after."""
+    if step > 1:
+        return sizes.is_static(length, start, size)
+    return sum(map(sizes.is_static, (start, length, sizes.normalize(size - start - length)))) >= 2
+
+
 def slice_(node: Node, x: Value) -> Value | None:
     """A step becomes an axis, of which the first element is kept."""
     steps, shape = node["steps"], node["shape"]
+    axes = list(zip(shape, steps, x.shape, node["starts"], strict=True))
+    for axis, (length, step, size, start) in enumerate(axes):
+        if step > 1:
+            require_static("along a slice that has a step", length)
+        if not _is_window(length, step, size, start):
+            x = ops.take(x, axis, ops.arange(length) * step + start)
+            return ops.strided_slice(x, ops.replaced(node["starts"], axis, 0), shape, ops.replaced(steps, axis, 1))
     if all(step == 1 for step in steps):
         return None
-    spans = [min(n * step, size - at) for n, step, size, at in zip(shape, steps, x.shape, node["starts"], strict=True)]
+    spans = [n if step == 1 else sizes.minimum(n * step, size - at) for n, step, size, at in axes]
     x = ops.strided_slice(x, node["starts"], spans)
     for axis, (length, step) in enumerate(zip(shape, steps, strict=True)):
         if step > 1:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from torchlower.ir import DType, Node, TensorType, Value, ops
+from torchlower.ir import DType, Node, Shape, TensorType, Value, ops
 
 MAX_RANK = 6
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
@@ -38,6 +38,12 @@ def i32(number: int) -> Verbatim:
 
 def zero_point(number: int, dtype: DType) -> Value:
     return ops.constant(np.array([number]), dtype)
+
+
+def tile(x: Value, shape: Shape) -> Value:
+    """Stretches axes of size 1."""
+    multiples = tuple(size if have == 1 else 1 for size, have in zip(shape, x.shape, strict=True))
+    return x if x.shape == shape else operator("tile", [x], shape, x.dtype, shapes=(multiples,))
 
 
 def around(x: Value, first: int, last: int | None = None) -> Value:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from torchlower.ir import DType, Node, Value, ops
+from torchlower.targets.tosa.dynamic import require_static
 from torchlower.targets.tosa.operators import around
 
 _ALL_PAIRS_LIMIT = 1 << 20  # comparisons; below it one step that compares all pairs beats a network of many steps
@@ -24,6 +25,7 @@ def reduce(node: Node, x: Value) -> Value | None:
     wraps = x.dtype is DType.U32 or (x.dtype is DType.I32 and combiner == "add")
     if not (wraps or (x.dtype.is_integer and combiner == "mul")):
         return None
+    require_static("for a sum or product of integers that may wrap", *(x.shape[axis] for axis in node["axes"]))
     for axis in node["axes"]:
         while (half := x.shape[axis] // 2) > 0:
             combined = ops.combine(combiner, ops.narrow(x, axis, 0, half), ops.narrow(x, axis, half, half))

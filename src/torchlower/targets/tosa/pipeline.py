@@ -16,20 +16,22 @@ from torchlower.targets.tosa.bitcasts import read_signs
 from torchlower.targets.tosa.composites import lower_composites
 from torchlower.targets.tosa.constants import fold_constants
 from torchlower.targets.tosa.doubles import narrow_doubles
+from torchlower.targets.tosa.dynamic import mark_sizes, spell_sizes
 from torchlower.targets.tosa.expansion import expand
 from torchlower.targets.tosa.floats import expand_floats
 from torchlower.targets.tosa.longs import narrow_longs
 from torchlower.targets.tosa.quantized import use_integer_operators
 from torchlower.targets.tosa.ranks import limit_ranks
+from torchlower.targets.tosa.regrouping import regroup
 from torchlower.targets.tosa.selection import confine_indices, select_operators
-from torchlower.targets.tosa.static import remove_empty_tensors, require_static, unroll_loops, wrap_custom_calls
+from torchlower.targets.tosa.static import check_sizes_and_types, remove_empty_tensors, unroll_loops, wrap_custom_calls
 from torchlower.targets.tosa.widening import widen
 from torchlower.targets.tosa.wrapping import remove_unsigned
 
 
 def pipeline(options: CompileOptions) -> Pipeline:
     return [
-        _require_static,
+        _check,
         wrap_custom_calls,
         lower_composites,
         split_complex,
@@ -49,6 +51,7 @@ def pipeline(options: CompileOptions) -> Pipeline:
         widen,
         remove_unsigned,
         _tidy,
+        mark_sizes,
         narrow_longs,
         simplify,
         expand_floats,
@@ -58,11 +61,15 @@ def pipeline(options: CompileOptions) -> Pipeline:
         _tidy,
         select_operators,
         simplify,
+        spell_sizes,
+        simplify,
+        regroup,
+        simplify,
     ]
 
 
-def _require_static(graph: Graph) -> Graph:
-    require_static(graph)
+def _check(graph: Graph) -> Graph:
+    check_sizes_and_types(graph)
     return graph
 
 

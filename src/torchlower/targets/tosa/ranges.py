@@ -3,7 +3,7 @@
 import itertools
 import math
 
-from torchlower.ir import Graph, Node, Trait, Value, ops
+from torchlower.ir import Graph, Node, Trait, Value, ops, sizes
 from torchlower.targets.tosa.operators import INT32_MAX, INT32_MIN, is_operator
 
 Range = tuple[int, int]
@@ -42,10 +42,12 @@ class Ranges:
         if node.op == "constant":
             return (int(node["value"].min()), int(node["value"].max())) if node["value"].size else None
         if node.has(Trait.POSITIONS):
-            return 0, node.operands[0].shape[node["axis"]] - 1
+            return 0, min(sizes.bounds(node.operands[0].shape[node["axis"]])[1], INT32_MAX) - 1
+        if is_operator(node, "size", "iota"):
+            return 0, node["attributes"]["_bound"]
         if is_operator(node, "rescale") and (bound := node["attributes"]["_bound"]):
             return -bound, bound
-        if node.regions or node.op in ("custom_call", "iota", "bitcast"):
+        if node.regions or node.op in ("custom_call", "iota", "size_value", "bitcast"):
             return None
         if node.op == "select":
             return _hull([self[x] for x in node.operands[1:]])
@@ -57,9 +59,11 @@ class Ranges:
         if node.has(Trait.MOVEMENT) or node.op == "convert":
             return _hull(operands)
         if node.op == "reduce":
-            count = math.prod(node.operands[0].shape[axis] for axis in node["axes"])
+            counts = sizes.bounds(ops.reduced_count(node.operands[0], node["axes"]))
             low, high = operands[0]
-            return {"add": (low * count, high * count), "max": (low, high), "min": (low, high)}.get(node["combiner"])
+            return {"add": _arithmetic("mul", operands[0], counts), "max": (low, high), "min": (low, high)}.get(
+                node["combiner"]
+            )
         return _arithmetic(node.op, *operands) if len(operands) <= 2 else None
 
 

@@ -10,6 +10,7 @@ from torchlower.ir import Graph, Node, TensorType, Value, ops
 from torchlower.ir.builder import building
 from torchlower.ir.primitives import POINTWISE
 from torchlower.passes.rewrite import Replacement, copy_node, inline, remove_dead_nodes, rewrite
+from torchlower.targets.tosa.dynamic import require_static
 from torchlower.targets.tosa.operators import MAX_RANK, around
 
 
@@ -44,6 +45,7 @@ def _along(node: Node, axis: int, x: Value, *others: Value) -> Value:
 def _rule(node: Node, operands: list[Value]) -> Replacement:
     if node.op in ("reshape", "constant") or all(x.rank <= MAX_RANK for x in (*node.operands, *node.results)):
         return None
+    require_static(f"beyond {MAX_RANK} dimensions", *(size for x in (*operands, *node.results) for size in x.shape))
     if node.regions:
         raise UnsupportedError(f"TOSA cannot pass more than {MAX_RANK} dimensions to a branch or a loop")
     x = operands[0]

@@ -8,9 +8,11 @@ from torchlower.errors import UnsupportedError
 from torchlower.ir import DType, Graph, Node, Value, ops
 from torchlower.ir.builder import emit
 from torchlower.ir.primitives import COMPARISONS, POINTWISE
+from torchlower.ir.sizes import bounds
 from torchlower.passes.rewrite import Replacement, rewrite
 from torchlower.targets.text import literal
-from torchlower.targets.tosa.operators import Verbatim, i32, is_operator, operator, zero_point
+from torchlower.targets.tosa.dynamic import count_dynamic, require_static, size_in_i32
+from torchlower.targets.tosa.operators import Verbatim, i32, is_operator, operator, tile, zero_point
 from torchlower.targets.tosa.ranges import Ranges
 
 _SAME_NAME = ("abs", "add", "sub", "exp", "log", "rsqrt", "sin", "cos", "tanh", "floor", "ceil", "erf", "pow", "select")
@@ -26,21 +28,20 @@ _ELEMENTWISE = {
     "gt": "greater",
     "ge": "greater_equal",
 }
+_OTHER_ELEMENTWISE = ("cast", "clamp", "mul", "negate", "reciprocal", "arithmetic_right_shift")
 _REDUCTIONS = {"add": "sum", "mul": "product", "max": "max", "min": "min", "and": "all", "or": "any"}
 _MOST_PARTS = 64  # of one concat, at level 8K
 
 
+def is_elementwise(node: Node) -> bool:
+    logical = (f"logical_{name}" for name in ("and", "or", "xor", "not"))
+    return is_operator(node, *_ELEMENTWISE.values(), *logical, *_OTHER_ELEMENTWISE)
+
+
 def _before_broadcast(old: Value, new: Value) -> Value:
     """Elementwise operators stretch axes of size 1 themselves."""
-    tile = new.node if old.produced_by("broadcast") and is_operator(new.node, "tile") else None
-    return tile.operands[0] if tile else new
-
-
-def _tile(x: Value, shape: tuple[int, ...]) -> Value:
-    if x.shape == shape:
-        return x
-    multiples = tuple(size // have for size, have in zip(shape, x.shape, strict=True))
-    return operator("tile", [x], shape, x.dtype, shapes=(multiples,))
+    tiling = new.node if old.produced_by("broadcast") and is_operator(new.node, "tile") else None
+    return tiling.operands[0] if tiling else new
 
 
 def _cast(x: Value, dtype: DType) -> Value:
@@ -93,17 +94,19 @@ def _pointwise(op: str, *operands: Value) -> Value:
 
 def _select_pointwise(node: Node, operands: list[Value]) -> Value:
     operands = [_before_broadcast(old, new) for old, new in zip(node.operands, operands, strict=True)]
+    return tile(_apply(node, operands), node.result.shape)
+
+
+def _apply(node: Node, operands: list[Value]) -> Value:
     bound = ops.splat_of(node.operands[-1])
     clamps = node.op in ("max", "min") and bound is not None and not math.isnan(bound)
     if node.op == "round":  # only casts use it, and they round
-        result = operands[0]
-    elif node.op == "convert":
-        result = _cast(operands[0], node["dtype"])
-    elif clamps and node.result.dtype in (DType.F32, DType.I8):
-        result = _clamp(node.op, operands[0], bound)
-    else:
-        result = _pointwise(node.op, *operands)
-    return _tile(result, node.result.shape)
+        return operands[0]
+    if node.op == "convert":
+        return _cast(operands[0], node["dtype"])
+    if clamps and node.result.dtype in (DType.F32, DType.I8):
+        return _clamp(node.op, operands[0], bound)
+    return _pointwise(node.op, *operands)
 
 
 def _concat(parts: list[Value], axis: int) -> Value:
@@ -118,10 +121,10 @@ def _select_structured(node: Node, operands: list[Value]) -> Value:
     match node.op:
         case "broadcast":
             sizes = dict(zip(node["axes"], x.shape, strict=True))
-            return _tile(ops.reshape(x, [sizes.get(axis, 1) for axis in range(len(shape))]), shape)
+            return tile(ops.reshape(x, [sizes.get(axis, 1) for axis in range(len(shape))]), shape)
         case "transpose":
             moved = [axis for axis in node["permutation"] if x.shape[axis] != 1]
-            if moved == sorted(moved):
+            if moved == sorted(moved) and count_dynamic(shape) < 2:
                 return ops.reshape(x, shape)
             perms = Verbatim(f"array<i32: {', '.join(map(str, node['permutation']))}>")
             return operator("transpose", [x], shape, dtype, perms=perms)
@@ -165,12 +168,14 @@ def confine_indices(graph: Graph) -> Graph:
             return None
         x, rows = operands[0], operands[-1]
         size, count = x.shape[0], rows.shape[0]
-        if ranges.within(node.operands[-1], 0, size - 1):
+        if node.op == "scatter":
+            require_static("to scatter", *x.shape, count)
+        if ranges.within(node.operands[-1], 0, bounds(size)[0] - 1):
             return None
         if node.op == "gather":
-            return ops.gather(x, [ops.clamp(rows, 0, size - 1)])
+            return ops.gather(x, [ops.clamp(rows, 0, size_in_i32(size - 1))])
         spare = ops.constant(np.arange(size, size + count, dtype=np.int32))
         rows = ops.where((rows >= 0) & (rows < size), rows, spare)
         return emit("scatter", ops.pad_axis(x, 0, 0, count), operands[1], rows, **node.attrs)[:size]
 
-    return rewrite(graph, rule)
+    return rewrite(graph, rule, stage="target")

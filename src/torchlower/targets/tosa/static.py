@@ -1,4 +1,4 @@
-"""TOSA 1.0 has only static, non-empty tensors, and no loops outside an extension."""
+"""TOSA 1.0 has no empty tensors, no sizes that depend on data, and no loops outside an extension."""
 
 import json
 
@@ -13,22 +13,16 @@ UNROLL_LIMIT = 256  # trips of a loop, times those of the loops inside it
 _MISSING_TYPES = (DType.F8E4M3FNUZ, DType.F8E5M2FNUZ, DType.F8E8M0)
 
 
-def require_static(graph: Graph) -> None:
-    remedy = "To fix its size, leave it out of `dynamic_shapes` and lower once for each size that you need"
+def check_sizes_and_types(graph: Graph) -> None:
+    remedy = "To fix its size, leave it out of `dynamic_shapes`"
     problems = [
-        Problem(f"TOSA 1.0 has static shapes, but dimension {axis} of argument {at} is dynamic ({size}). {remedy}")
-        for at, argument in enumerate(graph.arguments)
-        for axis, size in enumerate(argument.shape)
-        if not isinstance(size, int)
-    ]
-    problems += [
-        Problem(f"TOSA 1.0 has static shapes, but argument {at} holds the dynamic size {size}. {remedy}")
+        Problem(f"TOSA takes sizes only from the shapes of tensors, but argument {at} holds {size}. {remedy}")
         for at, size in graph.size_arguments.items()
     ]
     problems += [
         Problem(
-            f"TOSA 1.0 has static shapes, but the size {node['symbol']} depends on the data. To fix its size, "
-            "mask with torch.where in place of selecting, or use an operator that is told the size",
+            f"TOSA takes sizes only from the arguments, but the size {node['symbol']} depends on the data. "
+            "To fix its size, mask with torch.where in place of selecting, or use an operator that is told the size",
             node.location,
         )
         for node in graph.walk()

@@ -6,6 +6,7 @@ from typing import Any
 
 from torchlower.ir import DType, Node, Value, ops
 from torchlower.ir.primitives import identity_of, window_count
+from torchlower.targets.tosa.dynamic import require_static
 from torchlower.targets.tosa.operators import around, operator, zero_point
 
 Ints = Sequence[int]
@@ -16,6 +17,10 @@ def exact_padding(x: Value, spans: Ints, strides: Ints, padding: Pairs, fill: An
     """TOSA wants the last window to end with the padded input. Drops what no window sees, channels last."""
     amounts: list[int] = []
     for axis, (span, stride, (low, high)) in enumerate(zip(spans, strides, padding, strict=True), 1):
+        if stride == 1 and not isinstance(x.shape[axis], int):
+            amounts += [low, high]
+            continue
+        require_static("along a window that has a stride", x.shape[axis])
         high -= (low + x.shape[axis] + high - span) % stride
         if x.shape[axis] + high <= 0:
             x, low = ops.pad_axis(x, axis, low, 0, fill), 0

@@ -53,7 +53,11 @@ class TosaWriter(Writer):
             case "constant":
                 return self._constant(node["value"])
             case "reshape":
-                return self.generic("tosa.reshape", [*operands, self._shape(node["shape"])], types)
+                return self.generic(
+                    "tosa.reshape",
+                    [*operands, self._shape([size if isinstance(size, int) else -1 for size in node["shape"]])],
+                    types,
+                )
             case "custom_call":
                 attributes = dict(node["attributes"])
                 operands[1:1] = map(self._shape, attributes.pop("shapes", ()))

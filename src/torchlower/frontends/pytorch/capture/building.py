@@ -31,14 +31,28 @@ def is_surely_contiguous(tensor: torch.Tensor) -> bool:
     return True
 
 
+class UnmetConditionError(Exception):
+    """A condition on sizes is false for their examples. PyTorch makes no guard for one that needs a size of 1."""
+
+    def __init__(self, condition: Any) -> None:
+        self.condition = condition.node.expr if isinstance(condition, torch.SymBool) else sympy.false
+        super().__init__("the sizes do not agree")
+
+
+def _check(condition: Any) -> None:
+    if (condition.node.hint if isinstance(condition, torch.SymBool) else condition) is False:
+        raise UnmetConditionError(condition)
+    torch._check(condition)
+
+
 def _contiguous_view(tensor: torch.Tensor, shape: Sequence[Any]) -> torch.Tensor:
     """PyTorch's own `view` guards on how the dimensions split, which holds for the example sizes and few others."""
     is_open = [isinstance(size, int) and size == -1 for size in shape]
     others = math.prod(size for size, unknown in zip(shape, is_open, strict=True) if not unknown)
     if any(is_open):
-        torch._check(tensor.numel() % others == 0)
+        _check(tensor.numel() % others == 0)
     else:
-        torch._check(tensor.numel() == others)
+        _check(tensor.numel() == others)
     shape = [tensor.numel() // others if unknown else size for size, unknown in zip(shape, is_open, strict=True)]
     return tensor.as_strided(shape, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
 
@@ -79,14 +93,16 @@ class Examples:
         node.meta["val"] = self.tensor(tensor.shape, tensor.dtype)
         return node
 
+    def run(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self._mode, enable_python_dispatcher(), torch.no_grad():
+            return function(*args, **kwargs)
+
     def call(
         self, graph: fx.Graph, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], location: Location
     ) -> Any:
         """The call's node, or its value if that is a number which is known now. Only contiguous tensors are viewed."""
-        with self._mode, enable_python_dispatcher(), torch.no_grad():
-            value = _EXAMPLE_MAKERS.get(target, target)(
-                *map(_plain, example(tuple(args))), **{k: _plain(example(v)) for k, v in kwargs.items()}
-            )
+        named = {name: _plain(example(value)) for name, value in kwargs.items()}
+        value = self.run(_EXAMPLE_MAKERS.get(target, target), *map(_plain, example(tuple(args))), **named)
         if isinstance(value, bool | int | float):
             return value
         if isinstance(value, torch.SymInt) and is_concrete_int(value):
@@ -97,7 +113,7 @@ class Examples:
 
     def require(self, condition: Any) -> bool:
         """Assumes the condition from now on. Returns whether it depends on data, and so has no guard."""
-        torch._check(condition if isinstance(condition, bool | torch.SymBool) else condition != 0)
+        _check(condition if isinstance(condition, bool | torch.SymBool) else condition != 0)
         return not isinstance(condition, int) and not condition.node.has_hint()
 
 

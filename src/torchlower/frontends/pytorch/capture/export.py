@@ -148,6 +148,30 @@ def without_generated_code() -> Iterator[None]:
         yield
 
 
+def export_with_sparse_arguments(
+    model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any, strict: bool
+) -> Export:
+    """PyTorch's own export, since following what the model assigns needs the memory of its arguments."""
+    with TRACING_LOCK, _reporting_traces(model):
+        wrapper = _wrap(model, None, Findings())
+        program = torch.export.export(wrapper, tuple(args), dict(kwargs), dynamic_shapes=dynamic_shapes, strict=strict)
+    return Export(program, None, _positional_names(model, 0))
+
+
+@contextlib.contextmanager
+def _reporting_traces(model: Any) -> Iterator[None]:
+    try:
+        yield
+    except Retrace:
+        raise
+    except Exception as error:
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        reason = f"torch.export could not trace the program: {type(error).__name__}: {error}"
+        if isinstance(error, UnsupportedError):
+            reason, frames = str(error), frames + definition(model)
+        raise LoweringError([Problem(reason, Location("", *users_line(frames)))], "capture") from error
+
+
 def ambient_autocast() -> Autocast:
     enabled = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
     return (enabled[0], torch.get_autocast_dtype(enabled[0])) if enabled else None
@@ -179,18 +203,9 @@ def export(
 
 def _export(model: Callable[..., Any], examples: Any, dynamic_shapes: Any, strict: bool, findings: Findings) -> Export:
     while True:
-        try:
-            with TRACING_LOCK:
-                model = as_python(model)
-                return _trace(model, examples, dynamic_shapes, strict, findings)
-        except Retrace:
-            continue
-        except Exception as error:
-            frames = "".join(traceback.format_tb(error.__traceback__))
-            reason = f"torch.export could not trace the program: {type(error).__name__}: {error}"
-            if isinstance(error, UnsupportedError):
-                reason, frames = str(error), frames + definition(model)
-            raise LoweringError([Problem(reason, Location("", *users_line(frames)))], "capture") from error
+        with contextlib.suppress(Retrace), TRACING_LOCK, _reporting_traces(model):
+            model = as_python(model)
+            return _trace(model, examples, dynamic_shapes, strict, findings)
 
 
 def _trace(model: Callable[..., Any], examples: Any, dynamic_shapes: Any, strict: bool, findings: Findings) -> Export:

@@ -1,12 +1,15 @@
 """Turns an exported program or a bare graph module into a `Program`."""
 
+import copy
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
 from torch import fx
+from torch.export import ExportedProgram, _trace
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
@@ -22,6 +25,7 @@ from torchlower.frontends.pytorch.capture.locations import model_path
 from torchlower.frontends.pytorch.capture.program import Program, Source, State, Weights, assemble, call_signature
 from torchlower.frontends.pytorch.capture.recorder import SYMBOLIC, TRACING_LOCK, shape_env_of
 from torchlower.frontends.pytorch.capture.sizes import Sizes
+from torchlower.frontends.pytorch.capture.sparse_arguments import make_dense
 from torchlower.frontends.pytorch.capture.substitutes.sparse import is_sparse
 from torchlower.frontends.pytorch.capture.transforms import has_transforms
 from torchlower.ir.requirements import Requirement
@@ -119,9 +123,23 @@ def _with_plain_tensors(export: Export) -> Export:
         return export
     with TRACING_LOCK:
         try:
-            return dataclasses.replace(export, program=export.program.run_decompositions({}))
+            return dataclasses.replace(export, program=_traced_again(export.program))
         except Exception as error:
             raise LoweringError(f"PyTorch could not trace the exported program again: {error}", "capture") from error
+
+
+def _traced_again(program: ExportedProgram) -> ExportedProgram:
+    """PyTorch finds the constants that a weight's own class makes as it is unwrapped, but forgets to keep them."""
+    program, trace = copy.copy(program), _trace._export_to_aten_ir
+    program._constants = dict(program.constants)
+
+    def trace_and_keep(*args: Any, **kwargs: Any) -> Any:
+        traced = trace(*args, **kwargs)
+        program._constants.update({name: x for name, x in traced.constants.items() if name not in program._constants})
+        return traced
+
+    with mock.patch.object(_trace, "_export_to_aten_ir", trace_and_keep):
+        return program.run_decompositions({})
 
 
 def _layout(node: fx.Node, layouts: Mapping[fx.Node, bool]) -> tuple[Any, ...]:
@@ -132,10 +150,15 @@ def _layout(node: fx.Node, layouts: Mapping[fx.Node, bool]) -> tuple[Any, ...]:
 
 
 @reported_as("capture")
-def import_export(export: Export, weights: Weights = "inline", state: State = "arguments") -> Program:
+def import_export(
+    export: Export, weights: Weights = "inline", state: State = "arguments", *, sparse: bool = False
+) -> Program:
+    """With `sparse`, arguments and results may be sparse tensors; the caller must then heed `Program.encodings`."""
     guards, export = export.program._guards_code, _with_plain_tensors(_with_sparse_weights(export))
     program = export.program
     graph = plain_graph(program.graph_module, export.autocast)
+    if sparse:
+        make_dense(graph)
     _make_writes_explicit(export, graph)
     pairs = list(zip(program.graph_signature.input_specs, placeholders(graph), strict=True))
     leaves = [
@@ -171,7 +194,10 @@ def import_export(export: Export, weights: Weights = "inline", state: State = "a
     saved = _saved_guards(guards, inputs, leaves) if guards and _lacks_guards(graph) else []
     call = call_signature(inputs, positional, results, _traced_requirements(graph, sizes, saved))
     call = dataclasses.replace(call, assigned=tuple(export.assigned) if state == "arguments" else ())
-    return assemble(graph, sources, call, sizes, weights, state)
+    edges = [(("input", s.name), node) for s, (_, node) in zip(sources, pairs, strict=True) if s.kind == "input"]
+    edges += zip([("output", name) for name in results.leaf_names("output")], outputs(graph), strict=True)
+    encodings = {key: node.meta["encoding"] for key, node in edges if "encoding" in getattr(node, "meta", ())}
+    return dataclasses.replace(assemble(graph, sources, call, sizes, weights, state), encodings=encodings)
 
 
 def _is_aten(module: fx.GraphModule) -> bool:

@@ -22,7 +22,7 @@ from torchlower.signature import Signature, Slot
 from torchlower.tensors import home_device, lacks_values
 from torchlower.trees import Tree
 
-Weights = Literal["inline", "external"]
+Weights = Literal["inline", "external", "all"]  # with "all", the literals in the code are arguments too
 State = Literal["arguments", "frozen"]
 
 
@@ -37,6 +37,8 @@ class Program:
     signature: Signature
     tensors: Mapping[str, torch.Tensor]  # the weights and state, by slot name; these are the user's own tensors
     sizes: Sizes
+    # MLIR's encoding of each argument or result that is sparse to the caller, by its slot's kind and name.
+    encodings: Mapping[tuple[str, str], str] = dataclasses.field(default_factory=dict)
 
     def decomposed(self, policy: Policy) -> "Program":
         graph = decompose(self.graph, policy)
@@ -128,7 +130,8 @@ def assemble(
             return "input" if source.kind == "input" else None
         if position in written:
             return "state" if state == "arguments" else None
-        return "weight" if weights == "external" and source.is_weight and old[position].users else None
+        is_argument = weights == "all" or (weights == "external" and source.is_weight)
+        return "weight" if is_argument and old[position].users else None
 
     aliases: dict[int, tuple[str, ...]] = {}
     for source in (source for source in sources if source.is_persistent):

@@ -2,9 +2,7 @@
 
 from collections.abc import Callable
 
-import torch
-
-from torchlower.frontends.pytorch.rules.registry import aten, decomposition, pointwise, prims, result_dtype, rule
+from torchlower.frontends.pytorch.rules.registry import aten, pointwise, prims, result_dtype, rule
 from torchlower.ir import DType, Value, ops
 from torchlower.ir.ops import Operand
 
@@ -26,12 +24,6 @@ _PREDICATES: dict[object, Callable[[Value], Value]] = {
 }
 for _operator, _predicate in _PREDICATES.items():
     rule(_operator)(_predicate)
-
-
-@decomposition(aten.signbit.default)
-def sign_bit(x: torch.Tensor) -> torch.Tensor:
-    """For the Torch dialect. PyTorch's own goes through a primitive that does not give bools."""
-    return (x.view(getattr(torch, f"int{8 * x.element_size()}")) if x.is_floating_point() else x) < 0
 
 
 @rule(aten.isfinite, prims.isfinite)

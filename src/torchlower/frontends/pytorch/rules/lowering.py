@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import operator
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -23,16 +24,18 @@ from torchlower.frontends.pytorch.capture.program import Program, number_dtype
 from torchlower.frontends.pytorch.capture.recorder import SYMBOLIC, outside_tracing
 from torchlower.frontends.pytorch.capture.sizes import Sizes, finite_range, is_always_one
 from torchlower.frontends.pytorch.rules import modules, scalars
+from torchlower.frontends.pytorch.rules.operands import describe_operands, named_items
 from torchlower.frontends.pytorch.rules.preconditions import PRECONDITIONS, check_number_divisor
-from torchlower.frontends.pytorch.rules.registry import RULES, calling
+from torchlower.frontends.pytorch.rules.registry import calling, rule_for
 from torchlower.ir import DType, Graph, Shape, Size, TensorType, Value, ops
 from torchlower.ir.builder import Builder, building, current
 from torchlower.ir.sizes import UNBOUNDED, SizeSymbol
 from torchlower.signature import Signature, Slot
-from torchlower.tensors import borrowed_array, ir_dtype, to_array, with_plain_bools
+from torchlower.tensors import TORCH_DTYPES, borrowed_array, ir_dtype, to_array, with_plain_bools
 
 KEY_TYPE = TensorType((2,), DType.I32)
 _LARGEST_COPIED = 1 << 16  # bytes of a constant that could be borrowed
+_TAKES_PAIRS = re.compile(r"::(_scaled_mm|view(_copy)?\.dtype|clone)")
 _ON_ELEMENTS = ("flex_attention", "associative_scan")
 _IGNORED = frozenset({"layout", "device", "pin_memory", "memory_format", "non_blocking", "generator"})
 
@@ -48,7 +51,7 @@ def lower_program(
     with building() as builder:
         builder.graph.requirements = list(signature.requirements)
         lowering = _Lowering(Sizes(program.sizes.known), kept, builder, check_indices, borrows)
-        arguments: list[Any] = [builder.argument(slot.type) for slot in signature.arguments]
+        arguments: list[Any] = [builder.argument(_carried(slot.type)) for slot in signature.arguments]
         for position, slot in enumerate(signature.arguments):
             if slot.size is not None:
                 arguments[position] = slot.size
@@ -57,12 +60,20 @@ def lower_program(
         results = lowering.run(program.graph, arguments)
         if lowering.problems:
             raise LoweringError(lowering.problems, "aten")
-        graph = builder.finish(ops.convert(r, s.type.dtype) for r, s in zip(results, signature.results, strict=True))
+        pairs = zip(results, signature.results, strict=True)
+        graph = builder.finish(ops.convert(result, slot.type.dtype.carrier) for result, slot in pairs)
     key = () if lowering.key is None else (Slot("key", "key", KEY_TYPE),)
-    slots = [dataclasses.replace(s, type=r.type) for s, r in zip(signature.results, graph.results, strict=True)]
+    slots = [
+        dataclasses.replace(slot, type=TensorType(result.shape, slot.type.dtype))
+        for slot, result in zip(signature.results, graph.results, strict=True)
+    ]
     return graph, dataclasses.replace(
         signature, arguments=signature.arguments + key, results=tuple(slots), requirements=tuple(graph.requirements)
     )
+
+
+def _carried(type: TensorType) -> TensorType:
+    return TensorType(type.shape, type.dtype.carrier)
 
 
 def describe_types(node: fx.Node) -> str:
@@ -75,6 +86,18 @@ def describe_types(node: fx.Node) -> str:
         source.meta.get("val") for source in pytree.tree_leaves((node.args, node.kwargs)) if isinstance(source, fx.Node)
     ]
     return f"({', '.join(describe(value) for value in values if value is not None)})"
+
+
+def _refuse_arithmetic_on_pairs(node: fx.Node) -> None:
+    """A rule sees packed 4-bit floats as bytes, which is right only where it moves or multiplies them."""
+    packed = TORCH_DTYPES[DType.F4X2]
+    examples = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
+    dtypes = {example.dtype for example in examples if isinstance(example, torch.Tensor)}
+    if packed in dtypes and isinstance(node.target, OpOverload) and not _TAKES_PAIRS.search(node.target.name()):
+        computes = not {torch.Tag.pointwise, torch.Tag.reduction}.isdisjoint(node.target.tags)
+        converts = any(dtype.is_floating_point or "copy" in node.target.name() for dtype in dtypes - {packed})
+        if computes or converts:
+            raise UnsupportedError("packed 4-bit floats can only be moved, viewed as bytes, or given to scaled_mm")
 
 
 class _Failed:
@@ -146,7 +169,7 @@ class _Lowering:
 
     @staticmethod
     def _zeros(type: TensorType) -> Value:
-        return ops.full(type.shape, 0, type.dtype)
+        return ops.full(type.shape, 0, type.dtype.carrier)
 
     def _node(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
         if node.op == "get_attr":
@@ -165,11 +188,12 @@ class _Lowering:
         expected = node.meta.get("val")
         is_size = isinstance(expected, torch.SymInt | int) and not isinstance(expected, bool)
         if is_size and (size := self._known_size(expected)) is not None:
-            if (found := RULES.get(node.target)) and found.function is scalars.item:
+            if (found := rule_for(node.target)) and found.function is scalars.item:
                 # PyTorch has equated the number with a size, and its own assertion would compare that size with itself.
                 number = ops.convert(self._apply(node, values.__getitem__), DType.I64)
                 ops.check(ops.eq(number, size), f"the value {current().location} is not the size that it must equal")
             return size
+        _refuse_arithmetic_on_pairs(node)
         if node.target in self._kept:
             return self._keep(node, values)
         return self._conform(self._apply(node, values.__getitem__), expected, node)
@@ -180,6 +204,7 @@ class _Lowering:
         if key not in self._snapshots:
             with outside_tracing():
                 plain = with_plain_bools(tensor.detach())
+                plain = plain.view(torch.uint8) if plain.dtype is TORCH_DTYPES[DType.F4X2] else plain
                 if self._borrows and plain.is_cpu and plain.is_floating_point() and plain.nbytes > _LARGEST_COPIED:
                     self._snapshots[key] = borrowed_array(plain.resolve_neg().contiguous())
                 else:
@@ -196,7 +221,7 @@ class _Lowering:
         if "expansion" in node.meta:
             results = self.run(node.meta["expansion"], [lookup(source) for source in node.all_input_nodes])
             return results if isinstance(node.meta["val"], tuple | list) else results[0]
-        found = RULES.get(node.target)
+        found = rule_for(node.target)
         if found is None and node.target not in scalars.OPERATORS:
             raise UnsupportedError("it has no rule and no decomposition")
 
@@ -207,7 +232,7 @@ class _Lowering:
                 value = lookup(item)
                 widen = found is not None and found.widen and isinstance(value, Value)
                 return ops.convert(value, value.dtype.compute) if widen else value
-            return ir_dtype(item) if isinstance(item, torch.dtype) else item
+            return ir_dtype(item).carrier if isinstance(item, torch.dtype) else item
 
         if found is None:
             operands = list(map(scalars.as_value, convert(node.args)))
@@ -241,8 +266,10 @@ class _Lowering:
             return isinstance(item, fx.Node) and isinstance(values[item], Value)
 
         given = named_arguments(node)
-        sources = [item for item in pytree.tree_leaves(list(given.values())) if is_tensor(item)]
+        present = {place: x for name in given for place, x in named_items(name, given[name]) if is_tensor(x)}
+        sources = list(present.values())
         attributes = {n: a for n, a in given.items() if not any(isinstance(x, fx.Node) for x in pytree.tree_leaves(a))}
+        attributes.update(describe_operands(node.target, given, list(present)))
         layout: list[Any] = []
 
         def expansion(*operands: Value) -> list[Value]:
@@ -275,7 +302,7 @@ class _Lowering:
             return self._number(result, expected)
         if not isinstance(expected, torch.Tensor):
             return result
-        dtype, found = ir_dtype(expected.dtype), RULES.get(node.target)
+        dtype, found = ir_dtype(expected.dtype).carrier, rule_for(node.target)
         if found is not None and found.widen:
             result = ops.convert(result, dtype)
         if not isinstance(result, Value) or (result.dtype, result.rank) != (dtype, expected.ndim):
@@ -330,7 +357,7 @@ class _Call:
         return self.lowering.sizes.size(size)
 
     def dtype(self, index: int) -> DType:
-        return ir_dtype(self._expected[index].dtype)
+        return ir_dtype(self._expected[index].dtype).carrier
 
     def shape(self, index: int) -> Shape:
         return tuple(map(self.size, self._expected[index].shape))

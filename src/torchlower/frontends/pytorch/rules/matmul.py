@@ -1,8 +1,5 @@
 """Matrix products. Narrow floats are multiplied as they are and summed in f32."""
 
-from typing import Any
-
-from torchlower.errors import UnsupportedError
 from torchlower.frontends.pytorch.rules.registry import aten, result_dtype, result_shape, rule
 from torchlower.ir import DType, Value, ops
 from torchlower.ir.ops import Operand
@@ -39,14 +36,3 @@ def addmm(bias: Value, a: Value, b: Value, *, beta: Operand, alpha: Operand) -> 
 @rule(aten.addbmm)
 def addbmm(bias: Value, a: Value, b: Value, *, beta: Operand, alpha: Operand) -> Value:
     return _scaled_sum(bias, ops.dot_general(a, b, ([0, 2], [0, 1])), beta, alpha)
-
-
-@rule(aten._scaled_mm.default)
-def scaled_mm(a: Value, b: Value, a_scale: Value, b_scale: Value, bias: Value | None, *options: Any) -> Value:
-    """A scale is one number, or one for each row of `a` or column of `b`."""
-    if a_scale.shape[1:] not in ((), (1,)) or b_scale.shape[:-1] not in ((), (1,)):
-        raise UnsupportedError("scales for blocks of a matrix are not supported")
-    if options[0] is not None:
-        raise UnsupportedError("scale_result is not supported; scale the product itself")
-    product = (ops.convert(a, DType.F32) @ ops.convert(b, DType.F32)) * a_scale * b_scale
-    return ops.convert(product if bias is None else product + bias, result_dtype())

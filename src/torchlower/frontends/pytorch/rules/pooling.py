@@ -20,17 +20,18 @@ def _argmax_by_taps(x: Value, largest: Value, windows: Windows) -> Value:
     found = ops.full(largest.shape, -1, DType.I32 if is_small else DType.I64)
     for offsets in windows.taps():
         tap = ops.strided_slice(padded, lead + offsets, largest.shape, [1] * len(lead) + windows.strides)
-        position = ops.convert(windows.tap_position(offsets), found.dtype)
-        found = ops.where((position >= 0) & ((ops.eq(tap, largest) & (found < 0)) | ops.is_nan(tap)), position, found)
+        position, inside = windows.place(windows.tap_coordinates(offsets))
+        wins = inside & ((ops.eq(tap, largest) & (found < 0)) | ops.is_nan(tap))
+        found = ops.where(wins, ops.convert(position, found.dtype), found)
     return ops.convert(found, DType.I64)
 
 
 def _argmax_by_gather(x: Value, largest: Value, windows: Windows) -> Value:
     count, shape = windows.count, (*windows.window, *windows.counts)
     coordinates = [windows.starts(axis) + ops.iota(shape, axis) * windows.dilations[axis] for axis in range(count)]
-    positions = windows.position(coordinates)
+    positions, inside = windows.place(coordinates)
     taps = ops.take(ops.flatten(x, -count), -1, positions)
-    axes, inside = range(-2 * count, -count), positions >= 0
+    axes = range(-2 * count, -count)
     largest = ops.reshape(largest, (*x.shape[:-count], *[1] * count, *windows.counts))
     first = ops.reduce_min(ops.where(inside & ops.eq(taps, largest), positions, sizes.product(windows.sizes)), axes)
     last_nan = ops.reduce_max(ops.where(inside & ops.is_nan(taps), positions, -1), axes)

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torchlower.frontends.pytorch.capture.attributes import Snapshot
 from torchlower.frontends.pytorch.capture.substitutes import quantized, sparse
 from torchlower.frontends.pytorch.capture.substitutes.packed import PackedSequences
+from torchlower.frontends.pytorch.capture.substitutes.torchvision import detection_without_branches
 from torchlower.frontends.pytorch.capture.substitutes.transformer import transformers_as_in_eager
 
 _NARROW = (torch.narrow, torch.Tensor.narrow, torch.ops.aten.narrow, torch.ops.aten.narrow.Tensor)
@@ -69,7 +70,7 @@ def prepared_for_export(model: torch.nn.Module) -> Iterator[None]:
         for module, table, _, name, constant in moved:
             del table[name]
             vars(module)[name] = constant
-        with transformers_as_in_eager(modules):
+        with transformers_as_in_eager(modules), detection_without_branches():
             yield
     finally:
         for module, table, contents, name, _ in moved:

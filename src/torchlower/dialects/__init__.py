@@ -1,0 +1,1 @@
+"""Names under the import paths that torch-mlir gives its dialects."""

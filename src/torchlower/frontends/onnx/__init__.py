@@ -1,0 +1,25 @@
+"""From an ONNX model to the ATen graph that every other front end gives.
+
+`model.py` reads the file and `inputs.py` decides the inputs' types. `interpreter.py` then calls, for each node, its
+function in `operators/`. Those compute with the tensors of `tracing/`, which record ATen calls, and work out on the
+spot whatever follows from constants and sizes. `importer.py` makes the recording a `Program`.
+
+This file is the only one that can be imported without the `onnx` package.
+"""
+
+import os
+import sys
+from typing import Any
+
+from torchlower.errors import needs_extra
+
+
+def is_onnx(model: Any) -> bool:
+    """Whether this is a path, which can only be an ONNX file's, or a `ModelProto`."""
+    onnx = sys.modules.get("onnx")
+    return isinstance(model, str | os.PathLike) or (onnx is not None and isinstance(model, onnx.ModelProto))
+
+
+def require_onnx() -> None:
+    with needs_extra("onnx", "reading an ONNX model"):
+        import onnx  # noqa: F401

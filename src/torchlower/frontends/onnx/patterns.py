@@ -1,0 +1,190 @@
+"""Recognizes the activations, norms and attention that exporters spell out in smaller operators.
+
+Each node's result is looked at as it is made, by following the calls that it came from. What a match makes needless is
+left out of the graph at the end, like anything else that no output needs.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from torchlower.frontends.onnx.tracing import ops
+from torchlower.frontends.onnx.tracing.tensor import Tensor, aten, cast, constant
+
+_DEEPEST = 5  # products within products
+_ABSORBING = -1e30  # a score that is added to this leaves no trace
+
+
+def recognized(x: Tensor) -> Tensor:
+    """`x`, or the same values from one larger operator."""
+    if x.dtype.is_floating_point and x.known is None:
+        for pattern in (_activation, _norm) if x.made_by(aten.mul.Tensor, aten.div.Tensor) else (_attention,):
+            if (found := pattern(x)) and (found.shape, found.dtype) == (x.shape, x.dtype):
+                return found
+    return x
+
+
+def _number(x: Tensor) -> float | None:
+    return x.number if x.number is not None and math.isfinite(x.number) else None
+
+
+def _is_near(a: float, b: float, x: Tensor) -> bool:
+    """Whether two constants are one, but for how they were rounded when written or stored."""
+    return math.isclose(a, b, rel_tol=max(2 * torch.finfo(x.dtype).eps, 0 if x.dtype is torch.float64 else 1e-6))
+
+
+def _unscaled(x: Tensor) -> tuple[Tensor, float]:
+    """`x` as a tensor times a number."""
+    for a, b in _both_ways(x.made_by(aten.mul.Tensor)):
+        if (factor := _number(b)) and a.shape == x.shape:
+            inner, more = _unscaled(a)
+            return inner, factor * more
+    if (args := x.made_by(aten.div.Tensor)) and (divisor := _number(args[1])) and args[0].shape == x.shape:
+        inner, more = _unscaled(args[0])
+        return inner, more / divisor
+    return x, 1.0
+
+
+def _both_ways(args: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
+    return iter([args, args[::-1]] if args else [])
+
+
+def _offset(x: Tensor) -> tuple[Tensor, float]:
+    """`x` as a tensor plus a number."""
+    pairs = ((a, _number(b)) for a, b in _both_ways(x.made_by(aten.add.Tensor)))
+    return next(((a, number) for a, number in pairs if number is not None), (x, 0.0))
+
+
+def _polynomial(y: Tensor, x: Tensor, depth: int = 2 * _DEEPEST) -> dict[int, float] | None:
+    """`y` as a polynomial in `x`: the coefficient of each power."""
+    if y is x:
+        return {1: 1.0}
+    if (number := _number(y)) is not None:
+        return {0: number}
+    if (args := y.made_by(aten.pow.Tensor_Scalar)) and args[0] is x and args[1] == 3:
+        return {3: 1.0}
+    args = y.made_by(aten.add.Tensor, aten.mul.Tensor, aten.div.Tensor) if depth else ()
+    if (
+        not args
+        or (a := _polynomial(args[0], x, depth - 1)) is None
+        or (b := _polynomial(args[1], x, depth - 1)) is None
+    ):
+        return None
+    if y.made_by(aten.div.Tensor):
+        return {power: k / b[0] for power, k in a.items()} if b.keys() == {0} and b[0] else None
+    products = [(i + j, p * q) for i, p in a.items() for j, q in b.items()]
+    terms = products if y.made_by(aten.mul.Tensor) else [*a.items(), *b.items()]
+    return {power: sum(k for each, k in terms if each == power) for power, _ in terms}
+
+
+_GELUS = {  # the function inside, and the polynomial that it is given
+    "none": (aten.erf.default, {1: math.sqrt(0.5)}),
+    "tanh": (aten.tanh.default, {1: math.sqrt(2 / math.pi), 3: 0.044715 * math.sqrt(2 / math.pi)}),
+}
+
+
+def _activation(y: Tensor) -> Tensor | None:
+    """`x * sigmoid(x)`, or `x * (1 + f(...)) / 2` with its factors in any order."""
+    product, outer = _unscaled(y)
+    for first, second in _both_ways(product.made_by(aten.mul.Tensor)):
+        if outer == 1 and (args := second.made_by(aten.sigmoid.default)) and args[0] is first:
+            return ops.like(aten.silu.default, first)
+        gate, inner = _unscaled(second)
+        curve, one = _offset(gate)
+        for approximate, (function, expected) in _GELUS.items() if one == 1 else ():
+            for x, factor in ((first, 1.0), _unscaled(first)) if (args := curve.made_by(function)) else ():
+                found = _polynomial(args[0], x) or {}
+                is_same = found.keys() == expected.keys() and all(_is_near(found[p], expected[p], x) for p in found)
+                if is_same and _is_near(outer * inner * factor, 0.5, x):
+                    return ops.like(aten.gelu.default, x, approximate=approximate)
+    return None
+
+
+def _divided_by_root(y: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """The ways to read `y` as `a / sqrt(b)`."""
+    quotients = [y.made_by(aten.div.Tensor)]
+    for a, inverse in _both_ways(y.made_by(aten.mul.Tensor)):
+        if (args := inverse.made_by(aten.pow.Tensor_Scalar)) and args[1] == -0.5:
+            yield a, args[0]
+        if (args := inverse.made_by(aten.reciprocal.default, aten.div.Tensor)) and (
+            len(args) == 1 or args[0].number == 1
+        ):
+            quotients.append([a, args[-1]])
+    yield from (
+        (a, root.made_by(aten.sqrt.default)[0])
+        for a, root in filter(None, quotients)
+        if root.made_by(aten.sqrt.default)
+    )
+
+
+def _norm(y: Tensor) -> Tensor | None:
+    """`x / sqrt(mean(x * x) + eps)` over the last axes. It is a layer norm if `x` has had its mean taken off."""
+    for x, radicand in _divided_by_root(y):
+        mean_square, eps = _offset(radicand)
+        square, axes, keep = mean_square.made_by(aten.mean.dim) or (x, [], False)
+        if not keep or axes != list(range(axes[0], x.rank)) or square.made_by(aten.mul.Tensor) != [x, x]:
+            continue
+        whole, mean = x.made_by(aten.sub.Tensor) or (x, x)
+        if mean.made_by(aten.mean.dim) == [whole, axes, True]:
+            return ops.like(aten.layer_norm.default, whole, x.shape[axes[0] :], None, None, eps)
+        return ops.like(aten.rms_norm.default, x, x.shape[axes[0] :], None, eps)
+    return None
+
+
+def _uncast(x: Tensor) -> Tensor:
+    args = x.made_by(aten._to_copy.default)
+    return _uncast(args[0]) if args and args[0].dtype.is_floating_point and x.dtype.itemsize > 1 else x
+
+
+def _attention(y: Tensor) -> Tensor | None:
+    """`softmax(q @ k' * scale + mask) @ v`, with or without an axis for the heads."""
+    if not y.made_by(aten.matmul.default):
+        return None
+    weights, v = y.made_by(aten.matmul.default)
+    weights = _uncast(weights)
+    if (args := weights.made_by(aten.where.self)) and args[1].number == 0 and args[0].made_by(aten.isnan.default):
+        weights = _uncast(args[2]) if _uncast(args[0].made_by(aten.isnan.default)[0]) is _uncast(args[2]) else weights
+    scores, axis, _ = weights.made_by(aten._softmax.default) or (y, None, None)
+    if y.rank not in (3, 4) or axis != y.rank - 1 or not (found := _scores(scores, _DEEPEST)):
+        return None
+    product, scale, mask = found
+    (q, q_scale), (k, k_scale) = map(_unscaled, product.made_by(aten.matmul.default))
+    k = _before_transposing(k)
+    if (
+        not q.shape[:-2] == k.shape[:-2] == v.shape[:-2] == y.shape[:-2]
+        or product.shape != scores.shape
+        or q.dtype is not v.dtype
+    ):
+        return None
+    mask = mask and (mask if mask.dtype is torch.bool else cast(mask, q.dtype))
+    if y.rank == 3:
+        q, k, v = (ops.unsqueeze(x, 0) for x in (q, k, v))
+    return ops.reshape(ops.attention(q, k, v, mask, scale * q_scale * k_scale), y.shape)
+
+
+def _before_transposing(x: Tensor) -> Tensor:
+    """PyTorch's exporter merges the leading axes of the keys around their transposition."""
+    if (outer := x.made_by(aten.reshape.default)) and (turned := outer[0].made_by(aten.permute.default)):
+        inner = turned[0].made_by(aten.reshape.default)
+        is_same = inner and inner[0].shape == (*x.shape[:-2], x.shape[-1], x.shape[-2])
+        if is_same and turned[1] == [0, 2, 1] and outer[0].shape[1:] == x.shape[-2:]:
+            return inner[0]
+    return ops.transposed(x)
+
+
+def _scores(x: Tensor, depth: int) -> tuple[Tensor, float, Tensor | None] | None:
+    """`x` as a product, its scale, and what is added to that."""
+    x, scale = _unscaled(_uncast(x))
+    if x.made_by(aten.matmul.default):
+        return x, scale, None
+    readings = list(_both_ways(x.made_by(aten.add.Tensor)))
+    if args := x.made_by(aten.where.self):
+        for scores, fill, seen in ((args[1], args[2], args[0]), (args[2], args[1], ~args[0])):
+            if fill.number is not None and fill.number <= _ABSORBING:
+                readings.append([scores, ops.where(seen, constant(0, x.dtype), fill)])
+    for scores, bias in readings if depth and scale == 1 else ():
+        if found := _scores(scores, depth - 1):
+            product, scale, mask = found
+            return product, scale, bias if mask is None else cast(mask, bias.dtype) + bias
+    return None
