@@ -10,11 +10,13 @@ from benchmarks import plot, workloads
 
 SECTIONS = (
     "inference",
+    "onnx_files",
     "engine",
     "training",
     "trainer",
     "llama_cpp",
     "generation",
+    "quantized",
     "built",
     "start",
     "overhead",
@@ -34,7 +36,7 @@ def main(sections, models, path):
         if section in _NEED_LLAMA_CPP and "LLAMA_CPP" not in os.environ:
             print(f"\nSkipping {section}: set LLAMA_CPP to a folder with llama-bench and llama-quantize.")
             continue
-        names = models or (list(workloads.SIZES) if section == "inference" else workloads.CLASSIC)
+        names = models or (list(workloads.SIZES) if section in ("inference", "onnx_files") else workloads.CLASSIC)
         results[section] = importlib.import_module(f"benchmarks.{section}").run(names)
     if any(results.values()):
         plot.save(results, path)

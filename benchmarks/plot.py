@@ -4,6 +4,7 @@ import matplotlib.pyplot as plt
 
 TITLES = {
     "inference": "Inference, against the best of eager, Inductor, ONNX Runtime and OpenVINO",
+    "onnx_files": "ONNX files, against ONNX Runtime",
     "training": "Training, against the better of eager and Inductor",
     "trainer": "The Trainer of transformers, against its eager loop",
     "llama_cpp": "Generation, against llama.cpp",

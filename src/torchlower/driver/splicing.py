@@ -37,7 +37,9 @@ def spliced(module: Module, source: Source) -> Module:
 def _supplied(ir: Any, supplier: Any, type: Any) -> Any:
     given, wants_builtin = supplier.result.type, isinstance(type, ir.RankedTensorType)
     if name_of(supplier) in LITERALS and wants_builtin:
-        value = ir.Attribute.parse(f"dense_resource<{resource_name(supplier)}> : {type}")
+        value = supplier.attributes["value"]
+        if value.type != type:  # the dialect's integers have a sign
+            value = ir.Attribute.parse(f"dense_resource<{resource_name(supplier)}> : {type}")
         return ir.Operation.create("arith.constant", [type], attributes={"value": value}).result
     result = supplier.clone(ir.InsertionPoint.current).operation.result
     if given == type:

@@ -105,6 +105,8 @@ def _kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[
 @_expands(aten.histc.default)
 def _histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor:
     x = x.flatten()
+    if not x.numel():
+        return x.new_zeros(bins)
     first, last = (x.min(), x.max()) if low == high else (x.new_full((), low), x.new_full((), high))
     margin = (first == last).to(x.dtype)
     first, last = first - margin, last + margin

@@ -139,6 +139,9 @@ class Interpreter:
                 return operands[0]
             case "aten.size":
                 return [nodes.shape(quantized.integers_of(operands[0]))]
+            case "aten.size.int" if isinstance(operands[1], Held):
+                shape = self._stacked(nodes.shape(quantized.integers_of(operands[0])), torch.int64)
+                return [Held(nodes.view(nodes(aten.index.Tensor, shape, [nodes.view(operands[1].tensor, [1])]), []))]
             case "aten.size.int":
                 return [nodes.size(quantized.integers_of(operands[0]), operands[1])]
             case "aten.squeeze.dim":  # only the declared type says whether a dynamic size is 1

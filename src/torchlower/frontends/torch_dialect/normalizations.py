@@ -65,6 +65,18 @@ def _as_strided_scatter(*_: Any) -> Tensor:
     raise ValueError("it depends on the layout of memory, which the dialect's values do not have")
 
 
+def _pad(x: Tensor, amounts: Sequence[Any], value: Any = 0) -> Any:
+    """Back ends take no negative amount."""
+    crops = [-amount if isinstance(amount, int) and amount < 0 else 0 for amount in amounts]
+    if not any(crops):
+        return NotImplemented
+    for axis, (low, high) in enumerate(zip(crops[::2], crops[1::2], strict=True), 1):
+        if isinstance(x.shape[-axis], int) and low + high > x.shape[-axis]:
+            return NotImplemented
+        x = x.narrow(-axis, low, x.shape[-axis] - low - high)
+    return aten.constant_pad_nd(x, [amount + crop for amount, crop in zip(amounts, crops, strict=True)], value)
+
+
 def _with_an_axis(operator: Any) -> Callable[..., Any]:
     """Back ends want the axis that an operator works along to exist."""
 
@@ -81,6 +93,7 @@ _ALONG_AN_AXIS = (aten.cumsum.default, aten.cumprod.default, aten.sort.default, 
 # These leave an operator in a form that the contract admits, or fail where it would be read differently.
 NORMALIZATIONS: dict[Any, Callable[..., Any]] = {
     **{operator: _with_an_axis(operator) for operator in _ALONG_AN_AXIS},
+    aten.constant_pad_nd.default: _pad,
     aten.index.Tensor: _index,
     aten.index_put.default: _index_put,
     aten.as_strided.default: _as_strided,
