@@ -30,14 +30,14 @@ test-slow: install
 	$(BIN)/pytest -q -m slow
 
 RESULTS := build/conformance.jsonl
-CONFORM := $(BIN)/torchlower conform --portable --jobs $(JOBS) --timeout 900 --quiet --results $(RESULTS)
+CONFORM := $(BIN)/python -m scripts.conform --portable --jobs $(JOBS) --timeout 900 --quiet --results $(RESULTS)
 OTHER_TYPES := $(addprefix --dtype ,bool uint8 int8 int32 int64 float16 bfloat16 float64 complex64)
 
 # Only the last line can fail: it reads all the results, so the page is written even if one of them is wrong.
 coverage: install
 	rm -f $(RESULTS)
 	-$(CONFORM) -e interpreter -m forward --samples 0
-	-$(CONFORM) -e native -e xla -e iree -e tosa -m forward
+	-$(CONFORM) -e native -e xla -e iree -e stock-iree -e upstream -e tosa -m forward
 	-$(CONFORM) -e native -e xla -e iree -m gradient -m dynamic -m large
 	-$(CONFORM) -e interpreter -e native -m forward $(OTHER_TYPES) --every 4
 	-$(CONFORM) -e xla -e iree -e tosa -m forward $(OTHER_TYPES) --every 20

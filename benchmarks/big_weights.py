@@ -25,6 +25,7 @@ class Figures:
     cpu_seconds: float
     peak_bytes: int  # of the whole process, its imports included
     text_bytes: int
+    text_lines: int
 
 
 def _llama(layers):
@@ -44,22 +45,23 @@ def _llama(layers):
         return LlamaForCausalLM(config).to(torch.bfloat16).eval()
 
 
-def _measure_here(layers, target, dynamic):
+def _measure_here(layers, target, dynamic, outline):
     model, ids = _llama(layers), torch.zeros(1, 128, dtype=torch.int64)
     shapes = {"input_ids": {1: Dim("length", max=4096)}} if dynamic else None
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "llama.mlir")
         start, cpu_start = time.perf_counter(), time.process_time()
-        torchlower.lower(model, ids, target=target, dynamic_shapes=shapes, weights="external").save(path)
+        torchlower.lower(model, ids, target=target, dynamic_shapes=shapes, weights="external", outline=outline).save(path)
         seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
         peak = 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1])
-        return Figures(model.num_parameters(), seconds, cpu_seconds, peak, path.stat().st_size)
+        lines = path.read_bytes().count(b"\n")
+        return Figures(model.num_parameters(), seconds, cpu_seconds, peak, path.stat().st_size, lines)
 
 
-def measure(layers, target, dynamic=False):
+def measure(layers, target, dynamic=False, outline=False):
     """In a fresh process, so that nothing is cached and the peak of memory is this lowering's."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure_here, layers, target, dynamic).result()
+        return pool.submit(_measure_here, layers, target, dynamic, outline).result()
 
 
 @click.command(help=__doc__)
@@ -67,13 +69,13 @@ def measure(layers, target, dynamic=False):
 @click.option("--layers", "depths", type=int, multiple=True, default=LAYERS, show_default=True)
 @click.option("--dynamic", is_flag=True, help="Make the length dynamic.")
 def main(target, depths, dynamic):
-    columns = ("Parameters", "Time (s)", "CPU time (s)", "CPU time per layer (s)", "Peak memory (GB)", "Text (MB)")
+    columns = ("Parameters", "Time (s)", "Peak memory (GB)", "Lines", "Text (MB)", "Outlined: lines", "Text (MB)")
     print_heading(f"Llama on meta, to {target}", "Layers", *columns)
     for layers in depths:
-        found = measure(layers, target, dynamic)
-        times = (f"{seconds:.2f}" for seconds in (found.seconds, found.cpu_seconds, found.cpu_seconds / layers))
-        sizes = f"{found.peak_bytes / 1e9:.2f}", f"{found.text_bytes / 1e6:.1f}"
-        print_row(str(layers), f"{found.parameters / 1e9:.1f} B", *times, *sizes)
+        found, outlined = measure(layers, target, dynamic), measure(layers, target, dynamic, outline=True)
+        costs = f"{found.seconds:.1f}", f"{found.peak_bytes / 1e9:.2f}"
+        texts = (cell for each in (found, outlined) for cell in (f"{each.text_lines:,}", f"{each.text_bytes / 1e6:.2f}"))
+        print_row(str(layers), f"{found.parameters / 1e9:.1f} B", *costs, *texts)
 
 
 if __name__ == "__main__":

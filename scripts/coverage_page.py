@@ -16,6 +16,8 @@ _BACKEND_TITLES = {
     "native": "Native",
     "xla": "StableHLO on XLA",
     "iree": "Linalg on IREE",
+    "stock-iree": "Linalg on stock `iree-compile`",
+    "upstream": "Linalg on upstream MLIR",
     "tosa": "TOSA on the reference model",
 }
 _MODES = (*MODES, "large")
@@ -93,11 +95,12 @@ def _shares(results: Sequence[Result]) -> str:
 
 def _other_types(results: Sequence[Result]) -> str:
     columns, rows = _counted(results), []
+    backends = [each for each in BACKENDS if any(c.backend == each and c.dtype != "float32" for c in columns)]
     for dtype in sorted({column.dtype for column in columns} - {"float32"}):
-        found = [columns.get(Column("forward", dtype, backend), []) for backend in BACKENDS]
+        found = [columns.get(Column("forward", dtype, backend), []) for backend in backends]
         cells = [f"{sum(result.status == PASS for result in each)} of {len(each)}" for each in found]
         rows.append([f"`{dtype}`", *cells, sum(result.status == WRONG for each in found for result in each)])
-    return _table(["Type", *(_BACKEND_TITLES[backend] for backend in BACKENDS), "Wrong"], rows)
+    return _table(["Type", *(_BACKEND_TITLES[backend] for backend in backends), "Wrong"], rows)
 
 
 def _plain_reason(result: Result) -> str:

@@ -29,7 +29,7 @@ _EPILOGUE = """passes, which go in -pass-pipeline or are given as flags, as in -
   torch-function-to-torch-backend-pipeline and torch-onnx-to-torch-backend-pipeline, with the same options
   torch-backend-to-{linalg-on-tensors,stablehlo,tosa}-backend-pipeline{allow-non-finites=true}
   convert-torch-to-{linalg,stablehlo,tosa,arith,scf,tensor,tmtensor}, each of which converts the whole module
-  torch-mlir's other passes that docs/migration.md lists, and upstream MLIR's, such as canonicalize and cse
+  torch-mlir's passes that tidy or verify the dialect, and upstream MLIR's, such as canonicalize and cse
 
 example:
   torchlower-opt -pass-pipeline='builtin.module(torch-backend-to-stablehlo-backend-pipeline)' model.mlir"""
