@@ -51,7 +51,9 @@ def _measure_here(layers, target, dynamic, outline):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "llama.mlir")
         start, cpu_start = time.perf_counter(), time.process_time()
-        torchlower.lower(model, ids, target=target, dynamic_shapes=shapes, weights="external", outline=outline).save(path)
+        torchlower.lower(model, ids, target=target, dynamic_shapes=shapes, weights="external", outline=outline).save(
+            path
+        )
         seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
         peak = 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1])
         lines = path.read_bytes().count(b"\n")
@@ -74,7 +76,9 @@ def main(target, depths, dynamic):
     for layers in depths:
         found, outlined = measure(layers, target, dynamic), measure(layers, target, dynamic, outline=True)
         costs = f"{found.seconds:.1f}", f"{found.peak_bytes / 1e9:.2f}"
-        texts = (cell for each in (found, outlined) for cell in (f"{each.text_lines:,}", f"{each.text_bytes / 1e6:.2f}"))
+        texts = (
+            cell for each in (found, outlined) for cell in (f"{each.text_lines:,}", f"{each.text_bytes / 1e6:.2f}")
+        )
         print_row(str(layers), f"{found.parameters / 1e9:.1f} B", *costs, *texts)
 
 

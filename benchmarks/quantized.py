@@ -41,7 +41,9 @@ def _cases():
 
 @torch.no_grad()
 def run(_):
-    print_heading("Models that were quantized before", "Model", "Quantized by", "`float32` (ms)", "Quantized (ms)", "Ratio")
+    print_heading(
+        "Models that were quantized before", "Model", "Quantized by", "`float32` (ms)", "Quantized (ms)", "Ratio"
+    )
     for label, way, model, x, quantize in _cases():
         quantized = quantize(model, x)
         sides = {each: functools.partial(torchlower.compile(each, x), x) for each in (model, quantized)}

@@ -27,7 +27,10 @@ def test_sampling_loop(engine, capsys):
     assert len(capsys.readouterr().out.splitlines()) == 5
 
 
-@pytest.mark.parametrize("page", ["training", "programs", "extending", "sharding", "writing-a-back-end", "onnx", "migration", "linalg", "tosa"])
+@pytest.mark.parametrize(
+    "page",
+    ["training", "programs", "extending", "sharding", "writing-a-back-end", "onnx", "migration", "linalg", "tosa"],
+)
 def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs" / f"{page}.md").read_text(), re.S)

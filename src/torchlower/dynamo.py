@@ -17,7 +17,6 @@ from torchlower.driver.options import options_to_run, whole_operators
 from torchlower.driver.programs import make_callable
 from torchlower.errors import LoweringError, SizeError
 from torchlower.frontends.pytorch.capture.dynamo_graphs import assigns_data, repair_writes
-from torchlower.frontends.pytorch.capture.gpu import without_gpu_kernels
 from torchlower.frontends.pytorch.capture.graphs import outputs, placeholders
 from torchlower.frontends.pytorch.capture.importers import import_graph
 from torchlower.frontends.pytorch.capture.partition import partition
@@ -55,7 +54,7 @@ def backend(
         bw_compiler=functools.partial(_compile_graph, chosen, False),
         partition_fn=functools.partial(partition, takes_any_operator=not named),
     )
-    with without_gpu_kernels(examples), keeping_whole(named):
+    with keeping_whole(named):
         return compiler(module, examples)
 
 

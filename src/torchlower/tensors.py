@@ -43,8 +43,8 @@ def to_tensor(array: np.ndarray) -> torch.Tensor:
 
 
 def lacks_values(tensor: torch.Tensor) -> bool:
-    """Whether it is on the meta device, or sharded over several processes."""
-    return bool(tensor.is_meta or getattr(tensor, "is_sharded", False))
+    """Whether it is on the meta device, fake, or sharded over several processes."""
+    return bool(tensor.is_meta or hasattr(tensor, "fake_mode") or getattr(tensor, "is_sharded", False))
 
 
 def home_device(tensor: torch.Tensor) -> torch.device:

@@ -173,6 +173,14 @@ def test_a_hugging_face_folder():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", ["whisper", "wav2vec2", "audio-spectrogram-transformer", "clip", "t5", "convnext"])
+def test_each_kind_of_model_gets_example_inputs(kind):
+    transformers = pytest.importorskip("transformers")
+    transformers.AutoConfig.for_model(kind).save_pretrained("model")
+    assert "func.func @main" in command("lower", "model", "--meta").stdout
+
+
+@pytest.mark.slow
 def test_a_hugging_face_name():
     assert "Agrees" in command("check", "sentence-transformers/all-MiniLM-L6-v2").stdout
 

@@ -72,3 +72,29 @@ def test_when_a_worker_is_killed_the_other_ends_and_the_checkpoint_is_whole(requ
     model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout(), torch.nn.Linear(8, 4))
     torchlower.load_checkpoint(tmp_path, model, optimizer := torch.optim.AdamW(model.parameters()))
     assert [state["step"] for state in optimizer.state.values()] == [2] * 4
+
+
+# The master's name resolves to loopback on its own host, as on Debian. Nothing leaves the two private networks.
+TWO_HOSTS = """
+set -e
+unshare --net sleep 300 & other=$!
+trap 'kill $other' EXIT
+until [ "$(readlink /proc/$other/ns/net)" != "$(readlink /proc/$$/ns/net)" ]; do sleep 0.1; done
+ip link add first type veth peer name second netns $other
+ip address add 10.77.0.1/24 dev first; ip link set first up; ip link set lo up
+nsenter --net --target $other sh -c 'ip address add 10.77.0.2/24 dev second; ip link set second up; ip link set lo up'
+RANK=1 MASTER_ADDR=10.77.0.1 nsenter --net --target $other "$@" & worker=$!
+RANK=0 MASTER_ADDR=127.0.1.1 "$@"
+wait $worker
+"""
+
+
+@pytest.mark.slow
+def test_two_hosts(request):
+    private = ["unshare", "--map-root-user", "--net"]
+    if subprocess.run([*private, "ip", "link", "add", "type", "veth"], capture_output=True).returncode:
+        pytest.skip("this system cannot make network namespaces with a link between them")
+    command = [*private, "sh", "-c", TWO_HOSTS, "sh", sys.executable, *WORKER, "one_sum", "."]
+    environment = os.environ | {"WORLD_SIZE": "2", "MASTER_PORT": "29500"}
+    done = subprocess.run(command, cwd=request.config.rootpath, env=environment, capture_output=True, timeout=200)
+    assert done.returncode == 0, done.stderr.decode()[-6000:]

@@ -120,6 +120,11 @@ def data_parallel(x):
     torch.distributed.destroy_process_group()
 
 
+def one_sum(_):
+    ranks = torch.full((1,), float(RANK + 1))
+    assert torchlower.compile(torch.sum, ranks, sharding=torchlower.Sharding({"a": 2}, [Shard(0)]))(ranks) == 3
+
+
 def killed(folder):
     """The second process dies between writing its piece of the third checkpoint and saying that it has."""
     model = network()

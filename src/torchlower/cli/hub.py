@@ -1,5 +1,6 @@
 """Models of the Transformers library, by their name on the Hugging Face Hub or from a folder."""
 
+import inspect
 import os
 import sys
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from torchlower.cli.cases import Case, parameters_on_meta
 from torchlower.errors import needs_extra
 
 _BATCH, _LENGTH = 2, 16  # a size of 1 could not be made dynamic
+_SAMPLES = 16_000  # a second of speech
 
 
 @contextmanager
@@ -74,18 +76,33 @@ def _load(transformers: Any, name: str, meta: bool) -> Any:
 
 
 def _examples(model: Any) -> dict[str, torch.Tensor]:
+    """For each kind of input that the model takes: text, images or speech."""
     config, generator = model.config, torch.Generator().manual_seed(0)
+    parameters, main = inspect.signature(model.forward).parameters, model.main_input_name
     examples = {}
 
     def tokens() -> torch.Tensor:
         return torch.randint(config.get_text_config().vocab_size, (_BATCH, _LENGTH), generator=generator)
 
-    if model.main_input_name == "input_ids":
+    def normal(*shape: int) -> torch.Tensor:
+        return torch.randn(_BATCH, *shape, generator=generator).to(model.dtype)
+
+    # A model that reads images in the middle of a text runs without one. One with two towers needs both.
+    has_two_towers = hasattr(config, "vision_config") and hasattr(config, "text_config") and not model.can_generate()
+    if main == "input_ids" or has_two_towers:
         examples = {"input_ids": tokens(), "attention_mask": torch.ones(_BATCH, _LENGTH, dtype=torch.int64)}
-    elif model.main_input_name == "pixel_values":
-        size = getattr(config, "image_size", 224)
-        shape = (_BATCH, getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
-        examples = {"pixel_values": torch.randn(shape, generator=generator).to(model.dtype)}
-    if examples and getattr(config, "is_encoder_decoder", False) and hasattr(config, "vocab_size"):
+    if main == "pixel_values" or has_two_towers:
+        vision = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
+        size = getattr(vision, "image_size", None) or 224
+        examples["pixel_values"] = normal(
+            getattr(vision, "num_channels", 3), *((size, size) if isinstance(size, int) else size)
+        )
+    elif main == "input_features" and hasattr(config, "num_mel_bins"):
+        examples[main] = normal(config.num_mel_bins, 2 * config.max_source_positions)
+    elif main == "input_values":
+        examples[main] = (
+            normal(config.max_length, config.num_mel_bins) if hasattr(config, "num_mel_bins") else normal(_SAMPLES)
+        )
+    if examples and "decoder_input_ids" in parameters:
         examples["decoder_input_ids"] = tokens()
     return examples

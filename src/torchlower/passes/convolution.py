@@ -22,7 +22,7 @@ def taps(
         yield tap, ops.strided_slice(padded, [i * d for i, d in zip(tap, dilations, strict=True)], shape, strides)
 
 
-def _input_taps(node: Node, x: Value, window: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Value]]:
+def input_taps(node: Node, x: Value, window: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Value]]:
     padded = ops.pad_spatial(x, node["padding"], node["input_dilations"], channels_last=True)
     shape = (*node.result.shape[:-1], x.shape[-1])
     for tap, part in taps(padded, shape, (1, *window, 1), (1, *node["strides"], 1), (1, *node["dilations"], 1)):
@@ -33,7 +33,7 @@ def pointwise_as_dot(node: Node, operands: list[Value]) -> Replacement:
     if node.op != "conv" or node["groups"] != 1 or any(size != 1 for size in operands[1].shape[:-2]):
         return None
     x, kernel = operands
-    ((_, picked),) = _input_taps(node, x, kernel.shape[:-2])
+    ((_, picked),) = input_taps(node, x, kernel.shape[:-2])
     return ops.dot_general(picked, ops.reshape(kernel, kernel.shape[-2:]), ([-1], [0]), dtype=node["dtype"])
 
 
@@ -44,7 +44,7 @@ def patches_as_dot(node: Node, operands: list[Value]) -> Replacement:
     x, kernel = operands
     if math.prod(node.result.shape[:-1]) * math.prod(kernel.shape[:-1]) > _MAX_PATCH_ELEMENTS:
         return None
-    patches = ops.flatten(ops.concatenate([part for _, part in _input_taps(node, x, kernel.shape[:-2])], -1), 0, -2)
+    patches = ops.flatten(ops.concatenate([part for _, part in input_taps(node, x, kernel.shape[:-2])], -1), 0, -2)
     product = ops.dot_general(patches, ops.flatten(kernel, 0, -2), ([1], [0]), dtype=node["dtype"])
     return ops.reshape(product, node.result.shape)
 
@@ -61,7 +61,7 @@ def depthwise_as_shifts(node: Node, operands: list[Value]) -> Replacement:
         or math.prod(window) > MAX_UNROLLED_TAPS
     ):
         return None
-    return functools.reduce(ops.add, (part * kernel[(*tap, 0)] for tap, part in _input_taps(node, x, window)))
+    return functools.reduce(ops.add, (part * kernel[(*tap, 0)] for tap, part in input_taps(node, x, window)))
 
 
 def interleave(phases: Mapping[tuple[int, ...], Value], strides: Sequence[int], extent: Shape) -> Value:

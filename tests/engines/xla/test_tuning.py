@@ -15,6 +15,7 @@ from torchlower.engines.xla.tuning.pipeline import compiler_options
 from torchlower.ir.interpreter import interpret
 from torchlower.options import CompileOptions
 from torchlower.passes.pipeline import run_pipeline
+from torchlower.tensors import to_array, to_tensor
 
 aten = torch.ops.aten
 
@@ -157,3 +158,32 @@ def test_neither_a_gpu_nor_portable_text_gets_the_forms_for_a_cpu():
     layer, x = nn.Conv2d(32, 32, 3, 1, 1), torch.randn(4, 32, 16, 16)
     assert not only(tuned(layer, x, device="cuda"), "conv")["channels_last"]
     assert "dim_numbers = [b, f, 0, 1]x[o, i, 0, 1]" in str(torchlower.lower(layer, x))
+
+
+def tuned_for_a_gpu(function, args):
+    graph = to_function(capture(function, args)).graph
+    graph = run_pipeline(get_engine("xla").pipeline(Job(graph, CompileOptions(), torch.device("cuda"))), graph)
+    return graph, [to_tensor(x.copy()) for x in interpret(graph, list(map(to_array, args)))]
+
+
+def test_on_a_gpu_the_products_of_a_16_bit_attention_are_16_bits_wide():
+    def both_ways(q, k, v):
+        output, log_total = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, is_causal=True)
+        backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+        return output, *backward(q, q, k, v, output, log_total, 0.0, True)
+
+    args = tuple(torch.randn(2, heads, 9, 8, dtype=torch.bfloat16) for heads in (4, 2, 2))
+    graph, results = tuned_for_a_gpu(both_ways, args)
+    assert {(n.operands[0].dtype.bits, n.result.dtype.bits) for n in graph.nodes if n.op == "dot_general"} == {(16, 32)}
+    assert_matches(results, both_ways(*args), 2e-2, cancels="the weights are rounded before they are summed")
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_on_a_gpu_an_integer_convolution_is_a_sum_of_products(groups):
+    def convolve(x, kernel):
+        return torch.conv2d(x, kernel, stride=2, padding=1, groups=groups)
+
+    args = torch.randint(-99, 99, (2, 4, 7, 6)), torch.randint(-99, 99, (6, 4 // groups, 3, 2))
+    graph, results = tuned_for_a_gpu(convolve, args)
+    assert "conv" not in {node.op for node in graph.nodes}
+    assert_matches(results, convolve(*args))

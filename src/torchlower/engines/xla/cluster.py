@@ -6,7 +6,7 @@ import functools
 import ipaddress
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -39,7 +39,10 @@ def own_cpu_devices(count: int) -> list[Any]:
     return list(xla_client.make_cpu_client(asynchronous=count > 1, num_devices=count).devices())
 
 
-def cuda_devices() -> list[Any]:
+def cuda_devices(only: Sequence[int] | None = None) -> list[Any]:
+    """`only` limits the GPUs that XLA opens, if it has opened none yet and nothing else has limited them."""
+    if only is not None and jax.config.values["jax_cuda_visible_devices"] == "all":
+        jax.config.update("jax_cuda_visible_devices", ",".join(map(str, only)))
     try:
         with _default_variable("XLA_PYTHON_CLIENT_PREALLOCATE", "false"):  # or XLA takes most of PyTorch's memory
             return list(jax_backend.get_backend("cuda").devices())
@@ -87,20 +90,23 @@ def _join(devices_each: int, kind: str) -> None:
         raise LoweringError(f"WORLD_SIZE is set, but not {', '.join(missing)}; start with torchrun", "options")
     host, first = os.environ["MASTER_ADDR"], int(os.environ.get("LOCAL_RANK", "0")) * devices_each
     family, *_, (address, *_) = min(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM))
-    loopback = str(address) if ipaddress.ip_address(address).is_loopback else None
-    try:
-        jax_backend.register_backend_factory("cpu", functools.partial(_cpu_client, devices_each, loopback))
-    except RuntimeError as error:
-        raise LoweringError("JAX was used before the processes joined; shard first", "options") from error
     # torchrun's own store holds MASTER_PORT, so the first process picks another port and announces it there.
     timeout = datetime.timedelta(seconds=_JOIN_SECONDS)
     store, rank, processes = next(torch.distributed.rendezvous("env://", timeout=timeout))
-    key = f"torchlower/port/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+    store = torch.distributed.PrefixStore(f"torchlower/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
+    store.set(f"master/{rank}", str(address))
+    seen = [store.get(f"master/{each}").decode() for each in range(processes)]
+    # Debian resolves a host's own name to 127.0.1.1, so only the other hosts know where the master is.
+    outside = [each for each in seen if not ipaddress.ip_address(each).is_loopback]
+    master = outside[0] if outside and ipaddress.ip_address(address).is_loopback else str(address)
+    try:
+        jax_backend.register_backend_factory("cpu", functools.partial(_cpu_client, devices_each, _own_address(master)))
+    except RuntimeError as error:
+        raise LoweringError("JAX was used before the processes joined; shard first", "options") from error
     if rank == 0:
-        with socket.create_server((loopback or "", 0), family=family) as probe:
-            port = probe.getsockname()[1]
-        store.set(key, str(port))
-    coordinator = f"{f'[{address}]' if family == socket.AF_INET6 else address}:{int(store.get(key))}"
+        with socket.create_server(("" if outside else master, 0), family=family) as probe:
+            store.set("port", str(probe.getsockname()[1]))
+    coordinator = f"{f'[{master}]' if ':' in master else master}:{int(store.get('port'))}"
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow the signal that torchrun stops us with
     jax.distributed.initialize(
         coordinator,
@@ -110,13 +116,21 @@ def _join(devices_each: int, kind: str) -> None:
         cluster_detection_method="deactivate",
         initialization_timeout=_JOIN_SECONDS,
         heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
-        coordinator_bind_address=coordinator if loopback else None,
+        coordinator_bind_address=None if outside else coordinator,
     )
 
 
-def _cpu_client(count: int, hostname: str | None) -> Any:
+def _own_address(master: str) -> str:
+    """That of the interface which leads to the master. Connecting a datagram socket sends nothing."""
+    with socket.socket(socket.AF_INET6 if ":" in master else socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((master, int(os.environ["MASTER_PORT"])))
+        return str(probe.getsockname()[0])
+
+
+def _cpu_client(count: int, address: str) -> Any:
     state = jax_distributed.global_state
-    collectives = _jax.make_gloo_tcp_collectives(state.client, hostname, os.environ.get("GLOO_SOCKET_IFNAME"))
+    interface = os.environ.get("GLOO_SOCKET_IFNAME")
+    collectives = _jax.make_gloo_tcp_collectives(state.client, None if interface else address, interface)
     return xla_client.make_cpu_client(
         distributed_client=state.client,
         node_id=state.process_id,

@@ -136,7 +136,7 @@ def _put(piece: torch.Tensor, device: Any) -> Any:
 
 
 def _take(piece: Any) -> torch.Tensor:
-    return from_buffer(piece) if piece.device.platform == "cpu" else torch.from_dlpack(piece)
+    return from_buffer(piece) if piece.device.platform == "cpu" else cuda.to_tensors([piece])[0]
 
 
 @contextlib.contextmanager

@@ -31,7 +31,15 @@ _ON_TENSORS = {
     math.floor: aten.floor.default,
 }
 _ON_FLOATS = (operator.truediv, torch.sym_sqrt, math.log, torch.sym_float)
-_NOT_FOR_SIZES = ("func.return", "prim.If", "prim.Loop", "runtime.assert", "prim.NumToTensor", "aten.tensor.", "aten.size.int")
+_NOT_FOR_SIZES = (
+    "func.return",
+    "prim.If",
+    "prim.Loop",
+    "runtime.assert",
+    "prim.NumToTensor",
+    "aten.tensor.",
+    "aten.size.int",
+)
 
 
 def compute(nodes: Nodes, function: Any, numbers: Sequence[Any]) -> Held:

@@ -1,11 +1,12 @@
 """Scaled dot-product attention and its gradient. A query that may see no key gives zeros, as in eager."""
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torchlower.ir import Value, ops
+from torchlower.ir import DType, Value, ops
 from torchlower.ir.composites.definition import composite
 
 Array = Any
@@ -19,6 +20,7 @@ class Formula:
     factor: Any  # of the scores
     bias: Array | None  # a mask, as numbers to add to the scores
     causal: bool
+    product: Callable[[Array, Array], Array] = operator.matmul
 
     def forward(
         self, q: Array, k: Array, v: Array, drop: Callable[[Array], Array] | None = None
@@ -32,16 +34,27 @@ class Formula:
         total = lib.where(lib.eq(total, 0), 1.0, total)
         return self._per_head(drop(weights) if drop else weights, v) / total, (shift + lib.log(total))[..., 0]
 
-    def backward(self, grad: Array, q: Array, k: Array, v: Array, log_total: Array) -> tuple[Array, Array, Array]:
+    def backward(
+        self, grad: Array, q: Array, k: Array, v: Array, log_total: Array, drop: Callable[[Array], Array] | None = None
+    ) -> tuple[Array, Array, Array]:
+        lib = self.library
+        score_grads, weights = self.score_gradient(grad, q, k, v, log_total, drop)
+        score_grads = score_grads * self.factor
+        k_grad = self._sum_repeats(self.product(lib.swap_axes(score_grads, -1, -2), q), k.shape[-3])
+        v_grad = self._sum_repeats(self.product(lib.swap_axes(weights, -1, -2), grad), v.shape[-3])
+        return self.product(score_grads, repeat_heads(k, q, lib)), k_grad, v_grad
+
+    def score_gradient(
+        self, grad: Array, q: Array, k: Array, v: Array, log_total: Array, drop: Callable[[Array], Array] | None
+    ) -> tuple[Array, Array]:
+        """The gradient of the scaled scores, and the weights after dropout. `drop` must always use one mask."""
         lib = self.library
         weights = lib.exp(self._scores(q, k) - log_total[..., None])
-        weight_grads = grad @ lib.swap_axes(repeat_heads(v, q, lib), -1, -2)
+        weight_grads = self.product(grad, lib.swap_axes(repeat_heads(v, q, lib), -1, -2))
+        weight_grads = drop(weight_grads) if drop else weight_grads
         # This equals the sum of `grad * output`, but cancels exactly where one key has all the weight.
         mean, total = (lib.reduce_sum(x, -1, keepdim=True) for x in (weights * weight_grads, weights))
-        score_grads = weights * (weight_grads - mean / lib.where(total > 0, total, 1.0)) * self.factor
-        k_grad = self._sum_repeats(lib.swap_axes(score_grads, -1, -2) @ q, k.shape[-3])
-        v_grad = self._sum_repeats(lib.swap_axes(weights, -1, -2) @ grad, v.shape[-3])
-        return score_grads @ repeat_heads(k, q, lib), k_grad, v_grad
+        return weights * (weight_grads - mean / lib.where(total > 0, total, 1.0)), drop(weights) if drop else weights
 
     def _scores(self, q: Array, k: Array) -> Array:
         lib = self.library
@@ -56,9 +69,11 @@ class Formula:
         """`a @ b`, where a head of `b` may serve a group of `a`'s. The group becomes rows, so `b` is not repeated."""
         lib, rank = self.library, len(a.shape)
         if rank != len(b.shape) or rank < 3 or a.shape[-3] in (b.shape[-3], 1) or a.shape[:-3] != b.shape[:-3]:
-            return a @ repeat_heads(b, a, lib)
+            return self.product(a, repeat_heads(b, a, lib))
         rows = a.shape[-3] // b.shape[-3] * a.shape[-2]
-        return lib.reshape(lib.reshape(a, (*b.shape[:-2], rows, a.shape[-1])) @ b, (*a.shape[:-1], b.shape[-1]))
+        return lib.reshape(
+            self.product(lib.reshape(a, (*b.shape[:-2], rows, a.shape[-1])), b), (*a.shape[:-1], b.shape[-1])
+        )
 
     def _sum_repeats(self, grad: Array, heads: Any) -> Array:
         lib = self.library
@@ -72,6 +87,17 @@ def repeat_heads(x: Array, q: Array, library: Any = ops) -> Array:
     *lead, heads, length, width = x.shape
     repeated = library.broadcast_to(x[..., None, :, :], (*lead, heads, q.shape[-3] // heads, length, width))
     return library.flatten(repeated, -4, -3)
+
+
+def product_in(dtype: DType) -> Callable[[Value, Value], Value]:
+    """A matrix product that rounds its operands to `dtype`, and sums in the type that they had."""
+
+    def product(a: Value, b: Value) -> Value:
+        lead = ops.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        left, right = (ops.broadcast_to(ops.convert(x, dtype), (*lead, *x.shape[-2:])) for x in (a, b))
+        return ops.dot_general(left, right, ([-1], [-2]), (range(len(lead)), range(len(lead))), a.dtype)
+
+    return product
 
 
 def formula(q: Value, mask: Value | None, causal: bool, scale: Any) -> Formula:

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from torchlower.engines.engine import Job
-from torchlower.engines.xla.tuning import gradients, products, winograd
+from torchlower.engines.xla.tuning import gpu, gradients, products, winograd
 from torchlower.engines.xla.tuning.fences import fence_window_writes
 from torchlower.ir import Graph
 from torchlower.ir.composites import is_composite
@@ -21,7 +21,8 @@ _FLATTEN: Pipeline = [inline_all_composites, fold_weights, fold_affine]
 
 def pipeline(job: Job) -> Pipeline:
     if job.device.type != "cpu":
-        return [lower_quantized, *_FLATTEN]
+        attention = Pass.of_rules("narrow_attention", gpu.attention_in_16_bits)
+        return [lower_quantized, attention, *_FLATTEN, gpu.integer_convolutions_as_dots]
     forms = convolution.window_as_shifts, products.weights_on_the_left, products.weights_by_rows
     return [
         lower_quantized,

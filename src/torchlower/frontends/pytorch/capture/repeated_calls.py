@@ -81,7 +81,8 @@ def _is_regular(function: Any, in_export: bool) -> bool:
         return False
     if in_export:
         return function.namespace in ("aten", "torchlower") and not function._schema.is_mutable
-    return function.namespace == "aten" and not function._can_decompose()
+    is_random = torch.Tag.nondeterministic_seeded in function.tags  # its arguments are read as its node is made
+    return function.namespace == "aten" and not function._can_decompose() and not is_random
 
 
 @functools.cache

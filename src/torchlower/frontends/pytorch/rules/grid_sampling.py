@@ -125,3 +125,27 @@ def affine_grid(theta: Value, shape: Sequence[Size], align_corners: bool) -> Val
 def affine_grid_backward(grad: Value, shape: Sequence[Size], align_corners: bool) -> Value:
     base = _base_grid(shape[2:], align_corners, grad.dtype)
     return ops.dot_general(grad, base, (range(1, base.rank), range(base.rank - 1)))
+
+
+# What CUDA tensors trace to for bilinear sampling with zero padding and aligned corners.
+_CUDNN_OPTIONS = (0, 0, True)
+
+
+@rule(aten.cudnn_grid_sampler, widen=True)
+def cudnn_grid_sample(x: Value, grid: Value) -> Value:
+    return grid_sample(x, grid, *_CUDNN_OPTIONS)
+
+
+@rule(aten.cudnn_grid_sampler_backward, widen=True)
+def cudnn_grid_sample_backward(x: Value, grid: Value, grad: Value) -> tuple[Value, Value]:
+    return grid_sample_backward(grad, x, grid, *_CUDNN_OPTIONS)
+
+
+@rule(aten.cudnn_affine_grid_generator, widen=True)
+def cudnn_affine_grid(theta: Value, *shape: Size) -> Value:
+    return affine_grid(theta, shape, True)
+
+
+@rule(aten.cudnn_affine_grid_generator_backward, widen=True)
+def cudnn_affine_grid_backward(grad: Value, *shape: Size) -> Value:
+    return affine_grid_backward(grad, shape, True)

@@ -1,5 +1,6 @@
 """Dropout that draws from a key of its own, in place of the program's."""
 
+from contextlib import AbstractContextManager
 from typing import Any, cast
 
 from torchlower.frontends.pytorch.capture.keyed_dropout import KEY_SCALE, KEYED_DROPOUT
@@ -20,7 +21,11 @@ class _KeyedCall:
         return self._key, self._draws
 
 
+def drawing_from(key: Value) -> AbstractContextManager[None]:
+    return calling(cast(Call, _KeyedCall(current_call(), key)))
+
+
 @rule(KEYED_DROPOUT, widen=True)
 def keyed_dropout(x: Value, dropped: float, training: bool | None, key: Value) -> tuple[Value, Value]:
-    with calling(cast(Call, _KeyedCall(current_call(), ops.convert(key * KEY_SCALE, DType.I32)))):
+    with drawing_from(ops.convert(key * KEY_SCALE, DType.I32)):
         return native_dropout(x, dropped, training)

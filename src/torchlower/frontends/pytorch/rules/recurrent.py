@@ -17,7 +17,7 @@ def _linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
     return product if bias is None else product + bias
 
 
-def _chunks(x: Value, count: int) -> list[Value]:
+def chunks(x: Value, count: int) -> list[Value]:
     width = x.shape[-1] // count
     return [ops.narrow(x, -1, i * width, width) for i in range(count)]
 
@@ -40,19 +40,34 @@ class _Weights:
 Cell = Callable[..., list[Value]]
 
 
-def _lstm_gates(total: Value) -> tuple[Value, Value, Value, Value]:
-    admit, keep, candidate, emit = _chunks(total, 4)
+def lstm_gates(total: Value) -> tuple[Value, Value, Value, Value]:
+    admit, keep, candidate, emit = chunks(total, 4)
     return ops.logistic(admit), ops.logistic(keep), ops.tanh(candidate), ops.logistic(emit)
 
 
+def lstm_gate_gradients(
+    gates: Sequence[Value], old_memory: Value, memory: Value, hidden_grad: Value, memory_grad: Value
+) -> tuple[Value, Value]:
+    """The gradients of the gates before their activations, and of the old memory."""
+    (admit, keep, candidate, emit), shown = gates, ops.tanh(memory)
+    memory_grad = memory_grad + hidden_grad * emit * (1 - shown * shown)
+    gate_grads = [
+        memory_grad * candidate * admit * (1 - admit),
+        memory_grad * old_memory * keep * (1 - keep),
+        memory_grad * admit * (1 - candidate * candidate),
+        hidden_grad * shown * emit * (1 - emit),
+    ]
+    return ops.concatenate(gate_grads, -1), memory_grad * keep
+
+
 def _lstm_cell(from_input: Value, from_hidden: Value, _: Value, memory: Value) -> list[Value]:
-    admit, keep, candidate, emit = _lstm_gates(from_input + from_hidden)
+    admit, keep, candidate, emit = lstm_gates(from_input + from_hidden)
     memory = keep * memory + admit * candidate
     return [emit * ops.tanh(memory), memory]
 
 
 def _gru_cell(from_input: Value, from_hidden: Value, hidden: Value) -> list[Value]:
-    given, recurrent = _chunks(from_input, 3), _chunks(from_hidden, 3)
+    given, recurrent = chunks(from_input, 3), chunks(from_hidden, 3)
     reset, keep = ops.logistic(given[0] + recurrent[0]), ops.logistic(given[1] + recurrent[1])
     candidate = ops.tanh(given[2] + reset * recurrent[2])
     return [candidate + keep * (hidden - candidate)]
@@ -155,19 +170,11 @@ def fused_lstm_backward(x: Value, *arguments: Any) -> list[Value]:
 
     def step(i: Value, total_grads: Value, hidden_grad: Value, memory_grad: Value) -> list[Value]:
         time = i if backwards else x.shape[0] - 1 - i
-        admit, keep, candidate, emit = _lstm_gates(_at(totals, time))
-        shown = ops.tanh(_at(memories, time))
         if output_grad is not None:
             hidden_grad = hidden_grad + _at(output_grad, time)
-        memory_grad = memory_grad + hidden_grad * emit * (1 - shown * shown)
-        gate_grads = [
-            memory_grad * candidate * admit * (1 - admit),
-            memory_grad * _at(old_memories, time) * keep * (1 - keep),
-            memory_grad * admit * (1 - candidate * candidate),
-            hidden_grad * shown * emit * (1 - emit),
-        ]
-        total_grad = ops.concatenate(gate_grads, -1)
-        return [_written(total_grads, time, total_grad), total_grad @ weights.hidden, memory_grad * keep]
+        gates, old, new = lstm_gates(_at(totals, time)), _at(old_memories, time), _at(memories, time)
+        total_grad, old_grad = lstm_gate_gradients(gates, old, new, hidden_grad, memory_grad)
+        return [_written(total_grads, time, total_grad), total_grad @ weights.hidden, old_grad]
 
     last = [
         ops.full(hiddens.shape[1:], 0, x.dtype) if grad is None else ops.reshape(grad, hiddens.shape[1:])

@@ -12,12 +12,14 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import checkpoint
 
 from torchlower.errors import UnsupportedError
 from torchlower.frontends.pytorch.capture.graphs import aten
 from torchlower.frontends.pytorch.capture.keyed_dropout import draw_from, key_before
 from torchlower.frontends.pytorch.capture.locations import locate
+from torchlower.frontends.pytorch.capture.operators import named_arguments
 from torchlower.frontends.pytorch.capture.recorder import untraced
 
 _SEED = 0x5EED_0F_7ACE
@@ -35,7 +37,7 @@ class Draws:
     def note(self, node: fx.Node, is_backward: bool) -> None:
         if is_backward and (number := _recomputation()):
             self._recomputations[node] = number
-        if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()) or "attention" in str(node.target):
+        if not _draws(node):
             return
         with untraced():
             number = int(torch.randint(2**62, (), device="cpu"))
@@ -66,8 +68,20 @@ class Draws:
                 for item in list(again.users):
                     same = (user for user in first.users if user.args[1:] == item.args[1:])
                     original = next(same, None) or _after(graph, first, item, operator.getitem, first, item.args[1])
-                    item.target, item.args = aten.clone.default, (_copy(graph, original, item),)
+                    if isinstance(item.meta.get("val"), torch.Tensor):
+                        item.target, item.args = aten.clone.default, (_copy(graph, original, item),)
+                    else:
+                        item.replace_all_uses_with(original)
+                        graph.erase_node(item)
                 graph.erase_node(again)
+
+
+def _draws(node: fx.Node) -> bool:
+    """Every fused attention is tagged as random, but only a forward one with dropout is."""
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    name = str(node.target)
+    return "attention" not in name or ("backward" not in name and bool(named_arguments(node)["dropout_p"]))
 
 
 def _recomputation() -> int:
@@ -87,6 +101,8 @@ def _copy(graph: fx.Graph, node: fx.Node, like: fx.Node) -> fx.Node:
 def _after(graph: fx.Graph, node: fx.Node, like: fx.Node, target: Any, *args: Any) -> fx.Node:
     with graph.inserting_after(node):
         added = graph.call_function(target, args)
-    with like.meta["val"].fake_mode:
-        added.meta = {**like.meta, "val": torch.empty_like(like.meta["val"])}
+    added.meta = dict(like.meta)
+    if isinstance(value := like.meta.get("val"), FakeTensor):
+        with value.fake_mode:
+            added.meta["val"] = torch.empty_like(value)
     return added

@@ -54,6 +54,9 @@ def first_states(optimizer: Optimizer) -> dict[torch.Tensor, dict[str, Any]]:
         lists: list[list[Any]] = [[] for _ in inspect.signature(copy._init_group).parameters]
         copy._init_group(copy.param_groups[0], *lists[1:])
         made.update({p: copy.state[alias] for p, alias in zip(missing, aliases, strict=True)})
+    for parameter, state in made.items():
+        if parameter.is_cuda and isinstance(state.get("step"), torch.Tensor):
+            state["step"] = state["step"].to(parameter.device)  # or each count would cross to the GPU and back
     return made
 
 

@@ -13,7 +13,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import preserve_node_meta
 
 from torchlower.errors import Location, LoweringError, Problem, UnsupportedError
-from torchlower.frontends.pytorch.capture.gpu import without_gpu_kernels
 from torchlower.frontends.pytorch.capture.graphs import aten, placeholders, plain_graph
 from torchlower.frontends.pytorch.capture.grouped_products import grouped_products_in_any_float
 from torchlower.frontends.pytorch.capture.locations import users_line
@@ -72,7 +71,6 @@ def trace_step(
                 enable_python_dispatcher(),
                 admitting_nested_compiles(),
                 without_python_code(),
-                without_gpu_kernels(fakes),
                 symbols.tracing(),
                 grouped_products_in_any_float(),
                 preserve_node_meta(False),  # a selective checkpoint would leave its tags on every later trace
