@@ -14,11 +14,16 @@ from examples.sharded import next_token_loss
 @click.command(help=__doc__)
 @click.option("--layers", default=32, show_default=True)
 @click.option("--length", default=1024, show_default=True, help="Tokens in each device's one sequence.")
-def main(layers, length):
+@click.option("--checkpointing/--no-checkpointing", default=True, show_default=True)
+def main(layers, length, checkpointing):
     widths = {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336}
-    config = LlamaConfig(**widths, num_hidden_layers=layers, num_attention_heads=32, num_key_value_heads=8)
+    config = LlamaConfig(
+        **widths, num_hidden_layers=layers, num_attention_heads=32, num_key_value_heads=8, use_cache=False
+    )
     with torch.device("meta"):
         model, tokens = LlamaForCausalLM(config), torch.zeros(64, length, dtype=torch.int64)
+    if checkpointing:
+        model.gradient_checkpointing_enable()
     sharding = torchlower.Sharding({"data": 64}, inputs=[Shard(0)], parameters={"*": Shard(0)})
     step = torchlower.train_step(model, torch.optim.AdamW(model.parameters()), next_token_loss, sharding=sharding)
     start = time.perf_counter()

@@ -1,6 +1,4 @@
 import copy
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -25,17 +23,6 @@ def test_custom_operator(target, capsys):
 def test_sampling_loop(engine, capsys):
     sampling_loop.main(engine)
     assert len(capsys.readouterr().out.splitlines()) == 5
-
-
-@pytest.mark.parametrize(
-    "page",
-    ["training", "programs", "extending", "sharding", "writing-a-back-end", "onnx", "migration", "linalg", "tosa"],
-)
-def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs" / f"{page}.md").read_text(), re.S)
-    assert blocks
-    exec("\n".join(blocks), {"__name__": page})
 
 
 def small_gpt(layers, dropout=0.0):

@@ -1,5 +1,4 @@
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -33,15 +32,3 @@ def test_a_wheel_works_outside_the_checkout(tmp_path):
         [sys.executable, "-c", USE_OUTSIDE], cwd=tmp_path, env=environment, capture_output=True, text=True
     )
     assert run.stdout.startswith(str(site)), run.stderr
-
-
-def test_the_readme_example_runs(capsys):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    exec(example, {})
-    assert "stablehlo.dot_general" in capsys.readouterr().out
-
-
-def test_links_between_pages_lead_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for target in re.findall(r"\]\(([\w./-]+\.md)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"

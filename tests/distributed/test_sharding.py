@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 from torch import nn
 from torch.distributed.tensor import Partial, Replicate, Shard
+from torch.utils.checkpoint import checkpoint
 
 import torchlower
 from tests.helpers import assert_matches
@@ -236,3 +237,37 @@ def test_a_checkpoint_of_something_else_is_refused(saved):
     model[3] = nn.Linear(64, 5)
     with pytest.raises(LoadError, match=r"'3.weight' must have shape \[5, 64\]"):
         torchlower.load_checkpoint(saved[0], model)
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        for layer in self:
+            x = checkpoint(layer, x, use_reentrant=False)
+        return x
+
+
+def blocks(kind, depth, width):
+    return kind(
+        *(nn.Sequential(nn.Linear(width, 4 * width), nn.Tanh(), nn.Linear(4 * width, width)) for _ in range(depth))
+    )
+
+
+def temporaries(model, rows):
+    step = torchlower.train_step(model, torch.optim.SGD(model.parameters()), lambda m, x: m(x).sum(), sharding=FULLY)
+    return step.lower(torch.zeros(rows, model[0][0].in_features)).plan().temporaries
+
+
+def test_a_fully_sharded_step_never_holds_all_weights_or_gradients_whole():
+    model = blocks(nn.Sequential, 8, 256)
+    assert temporaries(model, 8) < 0.5 * sum(parameter.nbytes for parameter in model.parameters())
+
+
+def test_a_sharded_step_honours_checkpoints():
+    assert temporaries(blocks(Checkpointed, 16, 16), 4096) < 0.6 * temporaries(blocks(nn.Sequential, 16, 16), 4096)
+    model, x = blocks(Checkpointed, 2, 8), torch.randn(8, 8)
+    model(x).square().sum().backward()
+    expected = [parameter - parameter.grad for parameter in model.parameters()]
+    model.zero_grad()
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    torchlower.train_step(model, optimizer, lambda m, x: m(x).square().sum(), sharding=FULLY)(x)
+    assert_matches(list(model.parameters()), expected)

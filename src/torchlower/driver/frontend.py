@@ -26,6 +26,7 @@ from torchlower.passes.pipeline import run_pipeline
 from torchlower.passes.rewrite import inline
 from torchlower.passes.simplify import simplify
 from torchlower.signature import Signature, Slot
+from torchlower.targets.stablehlo.barriers import with_barriers
 from torchlower.targets.stablehlo.sharding import CONSTRAINT
 from torchlower.tensors import to_array
 
@@ -76,6 +77,9 @@ def to_function(program: Program, options: CompileOptions | None = None) -> Func
     graph, signature = lower_program(program, options.keep, check_indices=options.check_indices, borrows=borrows)
     dump("rules", "ir", graph.__str__)
     graph = run_pipeline([simplify, *quantization_passes(options.quantize)], graph)
+    if signature.mesh:
+        slots = zip(graph.arguments, signature.arguments, strict=True)
+        graph = with_barriers(graph, {x for x, slot in slots if slot.kind != "input" and any(slot.split)})
     verify(graph)
     function = Function(graph, signature, program.tensors)
     return _with_constants(function, options.constants) if options.constants else function

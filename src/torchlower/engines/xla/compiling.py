@@ -12,6 +12,7 @@ from jax.interpreters.mlir import make_ir_context, module_to_bytecode
 
 from torchlower.engines import cache
 from torchlower.engines.annotations import annotate_main
+from torchlower.engines.engine import Code
 from torchlower.engines.xla import cluster
 from torchlower.engines.xla.callbacks import has_handled_calls, load_with_callbacks
 from torchlower.engines.xla.quantized import has_quantized_types, load_quant_dialect, remove_quantized_types
@@ -25,6 +26,18 @@ _CPU_OPTIONS = {
     # The library's fused operations lose NaN, saturate bytes and skip roundings. Its plain products do none of that.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
 }
+
+
+def mesh_options(code: Code) -> dict[str, Any]:
+    """For a CPU step that updates sharded state, where XLA sums whole gradients before it splits them.
+
+    Joined into a few sums, those would all live at once. Barriers must last until the order of the work is chosen.
+    """
+    splits = code.partitioning.arguments if code.partitioning and code.device.type == "cpu" else ()
+    if not any(any(splits[at]) for at in code.donated if splits):
+        return {}
+    passes = _CPU_OPTIONS["xla_disable_hlo_passes"], "cpu-all-reduce-combiner", "cse_barrier_expander"
+    return {"xla_disable_hlo_passes": ",".join(passes)}
 
 
 def compile_text(

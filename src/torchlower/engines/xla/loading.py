@@ -10,7 +10,7 @@ import torch
 
 from torchlower.engines.engine import Code, Executable
 from torchlower.engines.xla import cluster, cuda, memory
-from torchlower.engines.xla.compiling import compile_text
+from torchlower.engines.xla.compiling import compile_text, mesh_options
 from torchlower.engines.xla.host import HostExecutable
 from torchlower.engines.xla.mesh import MeshExecutable, get_mesh
 from torchlower.tensors import to_tensor
@@ -29,7 +29,7 @@ class Loader:
 
         def compiled(devices: Sequence[Any], donated: Mapping[int, int]) -> Any:
             aliases = {len(weights) + at: result for at, result in donated.items()}
-            return compile_text(code.text, code.entry, shapes, aliases, devices, options)
+            return compile_text(code.text, code.entry, shapes, aliases, devices, {**mesh_options(code), **options})
 
         if code.partitioning:
             mesh = get_mesh(code.partitioning.mesh, code.device.type)

@@ -6,7 +6,7 @@ from collections import Counter
 
 from torchlower.engines.engine import Code, Plan
 from torchlower.engines.xla import cluster
-from torchlower.engines.xla.compiling import compile_text
+from torchlower.engines.xla.compiling import compile_text, mesh_options
 
 _COLLECTIVE = re.compile(r" (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(")
 _OPTIONS = {
@@ -17,7 +17,9 @@ _OPTIONS = {
 
 def plan(code: Code) -> Plan:
     devices = cluster.own_cpu_devices(math.prod(size for _, size in code.partitioning.mesh) if code.partitioning else 1)
-    loaded = compile_text(code.text, code.entry, [x.shape for x in code.arguments], code.donated, devices, _OPTIONS)
+    loaded = compile_text(
+        code.text, code.entry, [x.shape for x in code.arguments], code.donated, devices, _OPTIONS | mesh_options(code)
+    )
     memory, collectives = loaded.get_compiled_memory_stats(), _COLLECTIVE.findall(loaded.hlo_modules()[0].to_string())
     return Plan(
         len(devices),

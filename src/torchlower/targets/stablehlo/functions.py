@@ -9,6 +9,7 @@ from torchlower.ir.sizes import SizeSymbol
 from torchlower.options import CompileOptions, Partitioning
 from torchlower.targets.outlining import Layer
 from torchlower.targets.stablehlo import sharding
+from torchlower.targets.stablehlo.barriers import BARRIER
 from torchlower.targets.stablehlo.exactness import divisions_before_a_step
 from torchlower.targets.stablehlo.operations import Operands
 from torchlower.targets.stablehlo.quantized_operations import QuantizedWriter
@@ -151,6 +152,8 @@ class _FunctionWriter(QuantizedWriter):
         if node["name"] == sharding.CONSTRAINT:
             layout = sharding.layout(node["attributes"]["split"], node.result.rank)
             return [self.assign(type, f"{sharding.CONSTRAINT} {operands[0]} {layout} : {type}")]
+        if node["name"] == BARRIER:
+            return self.generic(BARRIER, operands, _result_types(node), "")
         config = attribute(node["attributes"])
         described = f"call_target_name = {quote(node['name'])}, api_version = 4 : i32, backend_config = {config}"
         if not all(result.type.is_static for result in node.results):  # refinement reads these, and then drops them

@@ -12,7 +12,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -27,7 +27,6 @@ from torchlower.engines.native.algebra.expressions import (
     both,
     load,
     store,
-    together,
     within,
 )
 from torchlower.engines.native.algebra.formulas import (
@@ -54,8 +53,9 @@ from torchlower.engines.native.planning.groups import (
 )
 from torchlower.engines.native.planning.layouts import Layouts
 from torchlower.engines.native.planning.recomputation import Recomputation
-from torchlower.engines.native.planning.timeline import AFTER, BEFORE, DURING, Item, Timeline
-from torchlower.engines.native.steps import Bind, Branch, Check, Launch, Loop, Step
+from torchlower.engines.native.planning.timeline import AFTER, BEFORE, DURING, Timeline
+from torchlower.engines.native.planning.writing import StepWriter, literal
+from torchlower.engines.native.steps import Bind, Branch, Check, Loop, Step
 from torchlower.errors import UnsupportedError
 from torchlower.ir import DType, Graph, Node, TensorType, Trait, Value
 from torchlower.ir.interpreter import evaluate
@@ -87,8 +87,7 @@ class Block:
         self._own: set[Buffer] = set()
         self._demands: dict[Value, dict[Hashable, Demand]] = defaultdict(dict)
         self._copies: dict[Hashable, tuple[Place, Group]] = {}
-        self._epilogues: dict[Template, list[Callable[[], Epilogue] | None]] = {}
-        self._hosted: dict[Template, Group] = {}
+        self._writer = StepWriter(context, self._places)
 
     def plan(self, outputs: Sequence[Output]) -> list[Step]:
         updates = {x.value for x in outputs if x.overwrites and x.value.node and x.value.node.has(Trait.POINTWISE)}
@@ -110,7 +109,7 @@ class Block:
         for argument in self.graph.arguments:
             if self._demands[argument]:
                 self.stored(argument)
-        steps = [step for item in self._timeline.in_order() for step in self._write(item)]
+        steps = [step for item in self._timeline.in_order() for step in self._writer.write(item)]
         return remove_copies(steps, self._own, self.context.liberties.tears_state)
 
     # What templates and inner blocks ask for.
@@ -167,7 +166,7 @@ class Block:
         group = Group(value, loops)
         self._timeline.add(group, BEFORE)
         self._demand(value, Demand(group, [var.index for var in loops], tuple(loops), 1 if once else math.inf))
-        return lambda position: self._reader(group)(value, position)
+        return lambda position: self._writer.reader(group)(value, position)
 
     # Deciding.
 
@@ -198,7 +197,7 @@ class Block:
     def _recorder(self, demand: Demand) -> Read:
         def read(value: Value, position: Position, use: Use = PLAINLY) -> Expr:
             self._demand(value, own := demand.passed_on(position, use))
-            return _literal(value) or apply(
+            return literal(value) or apply(
                 "pending", value.dtype, index=_mention(own.variables), detail=(value, *position)
             )
 
@@ -263,7 +262,7 @@ class Block:
             case _ if not any(map(self._is_needed, node.results)):
                 pass
             case "constant":
-                if _literal(node.result) is None:
+                if literal(node.result) is None:
                     self.stored(node.result)
             case "dynamic_update" | "scatter":
                 self._update(node)
@@ -354,7 +353,9 @@ class Block:
     def _template(self, node: Node) -> None:
         template = self.context.template(node, self)
         self._timeline.add(template, DURING)
-        self._epilogues[template] = [self._epilogue(template, x) if self._is_needed(x) else None for x in node.results]
+        self._writer.epilogues[template] = [
+            self._epilogue(template, x) if self._is_needed(x) else None for x in node.results
+        ]
 
     def _epilogue(self, template: Template, value: Value) -> Callable[[], Epilogue]:
         axes, demands = [*map(Var, sizes_of(value))], list(self._demands[value].values())
@@ -369,9 +370,9 @@ class Block:
         ):
             if not is_alone:
                 self._store_on_the_way(value, first)
-            group = self._hosted[template] = first.group
+            group = self._writer.hosted[template] = first.group
             group.host = value
-            return lambda: Epilogue(axes, expressions.substitute(self._body(group), values))
+            return lambda: Epilogue(axes, expressions.substitute(self._writer.body(group), values))
         place = self.stored(value)
         return lambda: Epilogue(axes, store(place, [var.index for var in axes], apply("hosted", value.dtype)))
 
@@ -402,56 +403,6 @@ class Block:
             self._region(body, arguments, outputs),
         )
 
-    # Writing.
-
-    def _reader(self, group: Group) -> Read:
-        known: dict[Hashable, Expr] = {}
-
-        def read(value: Value, position: Position, _: Use = PLAINLY) -> Expr:
-            if (key := (value, *position)) not in known:
-                if value is group.host:
-                    known[key] = apply("hosted", value.dtype)
-                elif (number := _literal(value)) is not None:
-                    known[key] = number
-                elif value in self._places and value not in group.side_results and value not in group.recomputes:
-                    known[key] = load(self._places[value], position)
-                else:
-                    assert value.node is not None
-                    known[key] = formula(value.node, position, read)
-            return known[key]
-
-        return read
-
-    def _body(self, group: Group) -> Expr:
-        assert group.body is not None
-        read = self._reader(group)
-        others = [store(self._places[x], at, read(x, at)) for x, at in group.side_results.items()]
-        return together(group.body(read), others)
-
-    def _write(self, item: Item) -> Sequence[Step]:
-        if isinstance(item, Template):
-            return [] if item in self._hosted else self._write_template(item, item.node.results[0], [])
-        if not isinstance(item, Group):
-            return [item]
-        if item.body is None:  # a template reads through it
-            return []
-        if item.host is not None:
-            return self._write_template(self._hosts[item], item.value, item.nodes)
-        return _described(self.context.loops(item.loops, self._body(item), item.in_order), item.value, item.nodes)
-
-    @functools.cached_property
-    def _hosts(self) -> Mapping[Group, Template]:
-        return {group: template for template, group in self._hosted.items()}
-
-    def _write_template(self, template: Template, value: Value, fused: Sequence[Node]) -> list[Launch]:
-        epilogues = [make and make() for make in self._epilogues[template]]
-        return _described(self.context.launches(template, epilogues), value, [*fused, template.node])
-
-
-def _literal(value: Value) -> Expr | None:
-    node = value.produced_by("constant")
-    return expressions.constant(node["value"].reshape(()), value.dtype) if node and node["value"].size == 1 else None
-
 
 def _mention(variables: frozenset[Var]) -> Index:
     return sum((var.index for var in variables), ZERO)
@@ -463,15 +414,3 @@ def _is_contiguous(place: Place, value: Value, axes: Sequence[int]) -> bool:
     digits = dict(zip(axes, unflatten(run.index, lengths), strict=True))
     position = [digits[axis] if axis in digits else Var(size).index for axis, size in enumerate(sizes_of(value))]
     return run.extent == 1 or place.offset(position).stride(run) == 1
-
-
-def _described(launches: list[Launch], value: Value, nodes: Sequence[Node]) -> list[Launch]:
-    """`nodes` run from the last to the first. The heaviest one gives the place in the user's program."""
-    work = [node for node in dict.fromkeys(nodes[::-1]) if node.operands and not node.has(Trait.VIEW)]
-    heavy = [node for node in work if has_template(node) or node.has(Trait.REDUCTION)]
-    chief = next(iter([*heavy, *work, *nodes]), value.node)
-    for launch in launches:
-        launch.description.result = str(value.type)
-        launch.description.location = chief.location if chief else launch.description.location
-    launches[-1].description.fused = [node.attrs.get("name", node.op).rpartition(".")[2] for node in work] or ["copy"]
-    return launches
