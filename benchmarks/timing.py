@@ -36,13 +36,23 @@ def _mean_time(function):
     return elapsed / calls
 
 
+def _wait_until_idle():
+    """ONNX Runtime's threads spin for some 60 ms after a call, and would take a core from the next side."""
+    for _ in range(100):
+        used = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - used < 0.001:
+            return
+
+
 def race(sides, seconds=5.0, min_rounds=7):
-    """Times each side in turns. Each turn begins with untimed calls, while the last side's threads still spin."""
+    """Times each side in turns. Each turn begins on idle cores, with untimed calls."""
     times = {name: [] for name in sides}
     gc.collect()  # what compiling left behind
     deadline = time.perf_counter() + seconds
     while len(next(iter(times.values()))) < min_rounds or time.perf_counter() < deadline:
         for name, function in sides.items():
+            _wait_until_idle()
             _mean_time(function)
             times[name].append(_mean_time(function))
     quartiles = {name: statistics.quantiles(record) for name, record in times.items()}
