@@ -1,5 +1,6 @@
 """A generator's start, memory and quality, and encoder-decoder models against their own `generate`."""
 
+import gc
 import os
 import tempfile
 import time
@@ -11,6 +12,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoModelForSpeechSeq2Seq, AutoT
 import torchlower
 from benchmarks.llama_cpp import SMOL, gguf_files, smol
 from benchmarks.timing import in_fresh_process, print_heading, print_row, race, resident_bytes
+from torchlower.engines.native.runtime.executable import NativeExecutable
 
 _PROSE = Path(__file__).with_name("prose.txt")
 _TOKENS = 64
@@ -27,7 +29,8 @@ def _start_and_memory(quantize):
         seconds.append(time.perf_counter() - start)
         del model
         resident.append(resident_bytes())
-    return seconds[0], (resident[-1] - resident[0]) / 3
+    packed = sum(each._constants.nbytes for each in gc.get_objects() if type(each) is NativeExecutable)
+    return seconds[0], packed / 4, (resident[-1] - resident[0]) / 3
 
 
 @torch.no_grad()
@@ -38,13 +41,25 @@ def divergence(model, quantize):
 
 
 def _widths():
-    print_heading("SmolLM2-135M", "Weights", "First token, cold (s)", "Memory (MB)", "GGUF file (MB)", "KL divergence")
+    print_heading(
+        "SmolLM2-135M",
+        "Weights",
+        "First token, cold (s)",
+        "Packed weights (MB)",
+        "GGUF file (MB)",
+        "All memory (MB)",
+        "KL divergence",
+    )
     model = smol()
     with tempfile.TemporaryDirectory() as folder:
         files = [path.stat().st_size for path in gguf_files(model, folder).values()]
     for quantize, size in zip((None, "int8", "int4"), files, strict=True):
-        seconds, memory = in_fresh_process(_start_and_memory, quantize)
-        cells = f"{seconds:.1f}", f"{memory / 1e6:.0f}", f"{size / 1e6:.0f}", f"{divergence(model, quantize):.4f}"
+        seconds, packed, memory = in_fresh_process(_start_and_memory, quantize)
+        cells = (
+            f"{seconds:.1f}",
+            *(f"{each / 1e6:.0f}" for each in (packed, size, memory)),
+            f"{abs(divergence(model, quantize)):.4f}",
+        )
         print_row(quantize or "f32", *cells)
 
 

@@ -3,7 +3,7 @@
 import matplotlib.pyplot as plt
 
 TITLES = {
-    "inference": "Inference, against the best of eager, Inductor, ONNX Runtime and OpenVINO",
+    "inference": "Inference, against the best of four peers",
     "onnx_files": "ONNX files, against ONNX Runtime",
     "training": "Training, against the better of eager and Inductor",
     "trainer": "The Trainer of transformers, against its eager loop",
@@ -13,18 +13,21 @@ TITLES = {
     "lowering": "Model to StableHLO text, against torch-mlir",
     "linalg": "Linalg on IREE, against torch-mlir's",
 }
+_COLUMNS = 3
 
 
 def save(results, path):
     shown = {section: ratios for section, ratios in results.items() if ratios}
-    heights = [len(ratios) + 1 for ratios in shown.values()]
-    size = (8, 0.25 * sum(heights) + 0.4 * len(shown) + 0.4)
-    figure, panels = plt.subplots(len(shown), figsize=size, height_ratios=heights, squeeze=False, layout="constrained")
-    for (panel,), (section, ratios) in zip(panels, shown.items(), strict=True):
+    columns = min(len(shown), _COLUMNS)
+    rows = -(-len(shown) // columns)
+    figure = plt.figure(figsize=(5.2 * columns, 4.8 * rows), layout="constrained")
+    for place, (section, ratios) in enumerate(shown.items(), 1):
+        panel = figure.add_subplot(rows, columns, place)
+        panel.tick_params(labelsize=8)
         panel.bar_label(panel.barh(list(ratios), list(ratios.values())), fmt="%.2fx", padding=2, fontsize=8)
         panel.axvline(1, color="black", linewidth=1)
-        panel.set_title(TITLES[section], loc="left", fontsize=10)
-        panel.margins(x=0.1)
+        panel.set_title(TITLES[section], loc="right", fontsize=10)
+        panel.margins(x=0.15, y=0.02)
         panel.invert_yaxis()
     figure.supxlabel("Times as fast")
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -135,7 +135,7 @@ def test_ops_tells_the_targets_apart():
     assert rows["operator"] == ["uses", "torch", "linalg-on-tensors", "tosa", "stablehlo"]
     assert rows["aten.exp.default"] == ["1", "yes", "yes", "yes", "yes"]
     assert rows["aten.nonzero.default"] == ["1", "yes", "yes", "no", "yes"]
-    assert "static shapes" in output
+    assert "depends on the data" in output
     command("ops", "my nét.py:selects", "-i", "5", "-t", "tosa", status=1)
 
 

@@ -114,12 +114,13 @@ def test_a_chain_with_broadcasts_and_constants_is_one_loop_nest():
     assert re.findall(r"linalg\.(\w+)", text_of(graph)) == ["generic", "yield"]
 
 
-def test_the_text_does_not_grow_with_the_tensors():
+def test_the_text_stops_growing_with_the_tensors():
     def function(x, i):
         return [*ops.sort(x), ops.scan(x, "add", 0), ops.scatter(x, [i], x, "add")]
 
-    small, large = (text_of(trace(function, [TensorType((n,), F32), TensorType((n,), I64)])) for n in (100, 10**6))
-    assert small.count("\n") == large.count("\n")
+    graphs = (trace(function, [TensorType((n,), F32), TensorType((n,), I64)]) for n in (10**6, 10**7, 10**9))
+    unrolled, large, huge = (text_of(graph).count("\n") for graph in graphs)
+    assert large == huge < unrolled < 3000
 
 
 def test_size_assertions_name_the_dimension():

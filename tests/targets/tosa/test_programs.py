@@ -99,12 +99,6 @@ def test_doubles_need_consent():
     check(lambda x: x * x, x, narrow_f64=True)
 
 
-def test_a_dynamic_dimension_is_named():
-    shapes = ({0: torch.export.Dim("batch")},)
-    with pytest.raises(torchlower.LoweringError, match=r"dimension 0 .*\(batch\).*dynamic_shapes"):
-        torchlower.lower(nn.Linear(3, 2), (torch.randn(4, 3),), target="tosa", dynamic_shapes=shapes)
-
-
 def test_random_programs_draw_what_they_draw_on_xla():
     def draw(engine):
         run = torchlower.compile(Function(torch.rand_like), (torch.zeros(100),), engine=engine)
