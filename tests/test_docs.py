@@ -39,7 +39,9 @@ def test_the_code_runs(name):
 
 @pytest.mark.slow
 def test_the_recipes_for_fine_tuning():
-    config = transformers.LlamaConfig(32, 16, 32, 1, 2, use_cache=False)
+    config = transformers.LlamaConfig(
+        vocab_size=32, hidden_size=16, num_hidden_layers=1, num_attention_heads=2, use_cache=False
+    )
     tokens = torch.randint(32, (8, 6))
     names = {
         "torch": torch,

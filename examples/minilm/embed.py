@@ -1,6 +1,6 @@
 """Embeds sentences with what `build.py` wrote, where there is no PyTorch:
 
-python -m venv small && small/bin/pip install numpy tokenizers
+python -m venv small && small/bin/pip install numpy "tokenizers<1"
 PYTHONPATH=out/minilm small/bin/python examples/minilm/embed.py "A dog barks." "A puppy yaps." "Rates rose."
 """
 

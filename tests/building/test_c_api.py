@@ -114,7 +114,7 @@ def test_minilm_in_an_environment_without_pytorch(tmp_path):
 
     build.build(tmp_path / "minilm")
     output_of(sys.executable, "-m", "venv", tmp_path / "small")
-    output_of(tmp_path / "small/bin/pip", "install", "numpy", "tokenizers")
+    output_of(tmp_path / "small/bin/pip", "install", "numpy", "tokenizers<1")
     sentences = ["A dog barks.", "A puppy yaps at the postman.", "Rates rose."]
     command = tmp_path / "small/bin/python", Path(build.__file__).with_name("embed.py"), *sentences
     printed = output_of(*command, env={"PYTHONPATH": str(tmp_path / "minilm")})

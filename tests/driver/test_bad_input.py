@@ -107,7 +107,7 @@ def test_a_function_name_stays_text():
 def test_unknown_names_list_the_choices():
     with pytest.raises(torchlower.LoweringError, match="stablehlo"):
         torchlower.lower(nn.ReLU(), X, target="mhlo")
-    with pytest.raises(ValueError, match="native, xla, iree, .*tosa"):
+    with pytest.raises(ValueError, match=r"native, xla, iree, .*tosa"):
         torchlower.compile(nn.ReLU(), X, engine="tvm")
 
 
