@@ -40,7 +40,7 @@ UPSTREAM = {"linalg", "tensor", "arith", "math", "scf", "cf", "complex", "func"}
 QUICK = re.compile(
     r"(float_arithmetic_f32|float_functions_f(32|64)|integer_arithmetic_(u8|i64)|logic|conversions|eight_bit_floats"
     r"|windows_u8|contractions_i8|convolutions_f32|control_flow)-static"
-    r"|(\w+_f32|sources_and_broadcasts|dynamic_windows|control_flow|composites|data_dependent_sizes)-dynamic"
+    r"|(\w+_f32|sorts_bool|sources_and_broadcasts|dynamic_windows|control_flow|composites|data_dependent_sizes)-dynamic"
 )
 
 

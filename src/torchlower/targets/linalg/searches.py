@@ -7,7 +7,7 @@ the device for each element.
 import functools
 from collections.abc import Callable, Sequence
 
-from torchlower.ir import DType, Node, Size, TensorType, Value, ops, sizes
+from torchlower.ir import DType, Node, Size, TensorType, Trait, Value, ops, sizes
 from torchlower.ir.types import integer_type
 from torchlower.targets.linalg import loops
 from torchlower.targets.linalg.function import Body, FunctionWriter, Position, Tensor
@@ -77,7 +77,11 @@ def _merge_source(body: Body, keys: Tensor, at: Position, width: SSA) -> SSA:
 
 
 def _double(
-    w: FunctionWriter, length: Size, tensors: Sequence[Tensor], step: Callable[..., Sequence[SSA]]
+    w: FunctionWriter,
+    length: Size,
+    tensors: Sequence[Tensor],
+    step: Callable[..., Sequence[SSA]],
+    may_unroll: bool = True,
 ) -> list[Tensor]:
     """Replaces the tensors by the elements `step(body, at, width, *tensors)` for widths 1, 2, 4... below `length`."""
     types = [x.type for x in tensors]
@@ -88,7 +92,7 @@ def _double(
         return new
 
     most = max(sizes.bounds(length)[1] - 1, 0).bit_length()
-    if not (w.module.options.plain or w.module.options.tuned) and most <= _MOST_UNROLLED:
+    if may_unroll and not (w.module.options.plain or w.module.options.tuned) and most <= _MOST_UNROLLED:
         # Every consumer takes straight code. A round that is too many changes nothing.
         return functools.reduce(lambda old, n: one_round(w.index(1 << n), *old), range(most), list(tensors))
     if isinstance(length, int):
@@ -118,7 +122,15 @@ def _sort(w: FunctionWriter, node: Node, *operands: Tensor) -> list[Tensor]:
         source = _merge_source(body, tensors[0], at, width)
         return [body.read(x, [at[0], source]) for x in tensors]
 
-    return _double(w, operands[0].type.shape[1], operands, merge)
+    return _double(w, operands[0].type.shape[1], operands, merge, not _is_dynamic_and_widened(node.operands[0]))
+
+
+def _is_dynamic_and_widened(keys: Value) -> bool:
+    """IREE would copy the conversion into a first round that is not in a loop, and keep it on the stack."""
+    source = keys
+    while source.node and (source.node.has(Trait.VIEW) or source.node.op == "bitcast"):
+        source = source.node.operands[0]
+    return not keys.type.is_static and source.produced_by("convert") is not None
 
 
 def _are_few(count: Size) -> bool:
