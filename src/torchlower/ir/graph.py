@@ -52,6 +52,13 @@ class Value:
     def numel(self) -> Size:
         return self.type.numel
 
+    def before_views(self, *others: str) -> Value:
+        """What it comes from, through views and through the first operands of those other primitives."""
+        x = self
+        while x.node and (x.node.has(Trait.VIEW) or x.node.op in others):
+            x = x.node.operands[0]
+        return x
+
     def produced_by(self, *primitives: str) -> Node | None:
         return self.node if self.node is not None and self.node.op in primitives else None
 

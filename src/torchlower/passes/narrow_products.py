@@ -1,6 +1,6 @@
 """Shows a back end the 8-bit floats that a product multiplies, which the rules widen for engines that lack them."""
 
-from torchlower.ir import DType, Graph, Node, Trait, Value
+from torchlower.ir import DType, Graph, Node, Value
 from torchlower.passes.rewrite import Replacement, copy_node, rewrite
 
 _MULTIPLIED = (DType.F8E4M3, DType.F8E5M2, DType.F8E4M3FNUZ, DType.F8E5M2FNUZ)
@@ -18,8 +18,7 @@ def narrow_products(graph: Graph) -> Graph:
 
 
 def _source_type(x: Value) -> DType:
-    while x.node and x.node.has(Trait.VIEW):
-        x = x.node.operands[0]
+    x = x.before_views()
     widening = x.produced_by("convert") if x.dtype is DType.F32 else None
     return widening.operands[0].dtype if widening else x.dtype
 

@@ -34,7 +34,7 @@ def mesh_options(code: Code) -> dict[str, Any]:
     Joined into a few sums, those would all live at once. Barriers must last until the order of the work is chosen.
     """
     splits = code.partitioning.arguments if code.partitioning and code.device.type == "cpu" else ()
-    if not any(any(splits[at]) for at in code.donated if splits):
+    if not splits or not any(any(splits[at]) for at in code.donated):
         return {}
     passes = _CPU_OPTIONS["xla_disable_hlo_passes"], "cpu-all-reduce-combiner", "cse_barrier_expander"
     return {"xla_disable_hlo_passes": ",".join(passes)}

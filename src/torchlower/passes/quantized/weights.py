@@ -46,9 +46,7 @@ def _constant_matrices(node: Node) -> np.ndarray | None:
     weights, is_depth_last = matrices_of(node) or (None, True)
     if weights is None or weights.dtype not in (DType.F32, DType.BF16, DType.F16):
         return None
-    source = weights
-    while source.node and (source.node.has(Trait.VIEW) or source.node.op == "convert"):
-        source = source.node.operands[0]
+    source = weights.before_views("convert")
     if not (source.produced_by("constant") and source.dtype.is_float and source.dtype.bits >= 16):
         return None
     array = known(weights)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from torchlower.ir import DType, Graph, Node, Trait, Value
+from torchlower.ir import DType, Graph, Node, Value
 from torchlower.options import CompileOptions
 from torchlower.passes.inline import inline_all_composites
 from torchlower.targets.linalg.elementary import EXPANSIONS
@@ -49,8 +49,7 @@ def has_leftover(conv: Node) -> bool:
 
 
 def _is_given(x: Value, graph: Graph) -> bool:
-    while x.node and (x.node.has(Trait.VIEW) or x.node.op == "gather"):
-        x = x.node.operands[0]
+    x = x.before_views("gather")
     return x in graph.arguments or x.produced_by("constant") is not None
 
 

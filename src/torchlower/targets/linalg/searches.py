@@ -7,7 +7,7 @@ the device for each element.
 import functools
 from collections.abc import Callable, Sequence
 
-from torchlower.ir import DType, Node, Size, TensorType, Trait, Value, ops, sizes
+from torchlower.ir import DType, Node, Size, TensorType, Value, ops, sizes
 from torchlower.ir.types import integer_type
 from torchlower.targets.linalg import loops
 from torchlower.targets.linalg.function import Body, FunctionWriter, Position, Tensor
@@ -127,10 +127,7 @@ def _sort(w: FunctionWriter, node: Node, *operands: Tensor) -> list[Tensor]:
 
 def _is_dynamic_and_widened(keys: Value) -> bool:
     """IREE would copy the conversion into a first round that is not in a loop, and keep it on the stack."""
-    source = keys
-    while source.node and (source.node.has(Trait.VIEW) or source.node.op == "bitcast"):
-        source = source.node.operands[0]
-    return not keys.type.is_static and source.produced_by("convert") is not None
+    return not keys.type.is_static and keys.before_views("bitcast").produced_by("convert") is not None
 
 
 def _are_few(count: Size) -> bool:

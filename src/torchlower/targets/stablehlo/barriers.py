@@ -56,9 +56,7 @@ def _incoming_gradients(graph: Graph) -> dict[int, list[Value]]:
 
 
 def _origin(x: Value) -> Value:
-    while x.node and (x.node.has(Trait.VIEW) or x.node.op == "convert"):
-        x = x.node.operands[0]
-    return x
+    return x.before_views("convert")
 
 
 def _is_saved(x: Value, recomputation: int) -> bool:

@@ -133,9 +133,7 @@ def _transpose_weights(node: Node, operands: list[Value]) -> Replacement:
 
 
 def _is_given(x: Value) -> bool:
-    while x.node is not None and (x.node.has(Trait.VIEW) or x.node.op == "convert"):
-        x = x.node.operands[0]
-    return x.node is None
+    return x.before_views("convert").node is None
 
 
 def with_quantized_types(graph: Graph) -> Graph:

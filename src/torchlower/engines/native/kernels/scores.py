@@ -23,15 +23,13 @@ from torchlower.engines.native.codegen.language import (
 )
 from torchlower.engines.native.codegen.operations import convert
 from torchlower.engines.native.kernels.template import Operands
-from torchlower.ir import Node, Trait, Value
+from torchlower.ir import Node, Value
 
 _KEYS_PER_LOOK = 16
 
 
 def _is_cached(x: Value) -> bool:
-    while x.node and (x.node.has(Trait.VIEW) or x.node.op == "convert"):
-        x = x.node.operands[0]
-    return bool(x.produced_by("dynamic_update", "scatter"))
+    return bool(x.before_views("convert").produced_by("dynamic_update", "scatter"))
 
 
 class AttentionOperands:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from torchlower.ir import DType, Graph, Node, Trait, Value, ops
+from torchlower.ir import DType, Graph, Node, Value, ops
 from torchlower.ir.composites import is_composite
 from torchlower.ir.composites.attention import formula, product_in
 from torchlower.passes.convolution import input_taps
@@ -30,8 +30,7 @@ def attention_in_16_bits(node: Node, operands: list[Value]) -> Replacement:
 
 
 def _type_before_widening(x: Value) -> DType:
-    while x.node and x.node.has(Trait.VIEW):
-        x = x.node.operands[0]
+    x = x.before_views()
     widening = x.produced_by("convert")
     return widening.operands[0].dtype if widening and widening.operands[0].dtype.is_float else x.dtype
 
