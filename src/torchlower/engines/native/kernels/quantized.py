@@ -7,7 +7,7 @@ become bytes in groups of their own, and multiply the integer weights in the pro
 import functools
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from torchlower.engines.native.algebra.buffers import Buffer
 from torchlower.engines.native.algebra.expressions import as_position, load
@@ -21,6 +21,7 @@ from torchlower.engines.native.codegen.language import (
     U8,
     Function,
     Module,
+    Number,
     Val,
     Variable,
     call,
@@ -209,17 +210,23 @@ def _add_rounded(
     words = Pointer.at(left[0], I32) + number * (GROUP // 4)
     scales, corrections = Pointer.at(left[1], F32) + number, Pointer.at(left[2], I32) + number
     _prefetch(group, panels.group_bytes)
-    totals = [[method.start(corrections[i * panels.groups], lanes)] * panels.vectors for i in range(len(sums))]
-    for word in range(GROUP // 4):
-        right = [panels.read_words(panels.run(group, word // 2), word % 2, j, lanes) for j in columns]
-        for i, row in enumerate(totals):
-            factors = words[i * panels.depth // 4 + word]
-            row[:] = [method.add(total, weights, factors) for total, weights in zip(row, right, strict=True)]
+    starts = [method.start(corrections[i * panels.groups], lanes) for i in range(len(sums))]
+    totals = [[Variable(start) for _ in columns] for start in starts]
+    # Without a dot product, an unrolled tile of several rows spills most of its products from the registers.
+    is_unrolled = method.method != "pairs" or len(sums) == 1
+    runs: Iterable[Number] = range(GROUP // RUN) if is_unrolled else loop(GROUP // RUN)
+    for run in runs:
+        for half in range(2):
+            right = [panels.read_words(panels.run(group, run), half, j, lanes) for j in columns]
+            for i, row in enumerate(totals):
+                factors = (words + run * 2)[i * panels.depth // 4 + half]
+                for total, weights in zip(row, right, strict=True):
+                    total.set(method.add(total.get(), weights, factors))
     weight_scales = [convert(panels.read_parameters(group, j, lanes)[0], F32) for j in columns]
     for i, row in enumerate(totals):
         scale, correction = scales[i * panels.groups], corrections[i * panels.groups]
         for total, weight_scale, running in zip(row, weight_scales, sums[i], strict=True):
-            running.set(fma(method.finish(total, correction).to(F32), weight_scale * scale, running.get()))
+            running.set(fma(method.finish(total.get(), correction).to(F32), weight_scale * scale, running.get()))
 
 
 def _add_floats(panels: Panels, group: Pointer, left: Pointer, sums: list[list[Variable]]) -> None:
