@@ -22,6 +22,11 @@ def slow(*values):
     return [pytest.param(*(x if isinstance(x, tuple) else (x,)), marks=pytest.mark.slow) for x in values]
 
 
+def slow_except(values, *quick):
+    """All of `values` as parameters, of which `make test` runs only those named."""
+    return [x if x in quick else slow(x)[0] for x in values]
+
+
 def load_text(engine, text, entry, arguments, results, weights=(), **others):
     return engine.executable(Code(arguments, results, text, entry=entry, weights=weights, **others))
 

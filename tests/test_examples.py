@@ -8,6 +8,7 @@ import transformers
 import torchlower
 from examples import custom_operator, generate, sampling_loop, train
 from examples.resnet import ResNet
+from tests.helpers import slow
 from tests.runtime.test_state import results_written_in_place
 from torchlower.driver.compiler import Compiler
 from torchlower.engines.xla.host import HostExecutable
@@ -54,7 +55,7 @@ def small_llama():
     return transformers.LlamaForCausalLM(config).eval()
 
 
-@pytest.mark.parametrize("engine", ["native", "xla", pytest.param("iree", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("engine", ["native", "xla", *slow("iree")])
 def test_generation_with_a_small_llama(engine, monkeypatch):
     loaded, construct, capacity = [], HostExecutable.__init__, 2048
     monkeypatch.setattr(HostExecutable, "__init__", lambda *args: loaded.append(args[1]) or construct(*args))
@@ -64,7 +65,7 @@ def test_generation_with_a_small_llama(engine, monkeypatch):
         assert memory.temp_size_in_bytes < 2 * capacity * 32 * 4  # no room for a copy of the keys or of the values
 
 
-@pytest.mark.parametrize("target", ["stablehlo", pytest.param("linalg", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("target", ["stablehlo", *slow("linalg")])
 def test_generation_from_one_module(target):
     model = small_llama()
     functions = generate.lower(generate.CachedModel(model, 32), target).compile()

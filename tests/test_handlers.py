@@ -8,7 +8,7 @@ import torch
 from torch.export import Dim
 
 import torchlower
-from tests.helpers import assert_matches
+from tests.helpers import assert_matches, slow
 from torchlower import extend
 from torchlower.ir import DType
 from torchlower.targets.attributes import read_attribute
@@ -21,7 +21,7 @@ ROUTES = [
     {"engine": "xla"},
     {"target": "stablehlo"},
     {"target": "linalg"},
-    pytest.param({"engine": "iree"}, marks=pytest.mark.slow),
+    *slow({"engine": "iree"}),
 ]
 
 

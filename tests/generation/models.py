@@ -4,6 +4,8 @@ import pytest
 import torch
 import transformers as tf
 
+from tests.helpers import slow_except
+
 VOCABULARY = 211
 _COMMON = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.15}
 _LLAMA = {
@@ -100,5 +102,4 @@ def inputs_for(model, batch, length, padding=0):
 
 
 def families(*quick):
-    names = [pytest.param(x, marks=[] if x in quick else pytest.mark.slow) for x in DECODERS | ENCODER_DECODERS]
-    return pytest.mark.parametrize("family", names)
+    return pytest.mark.parametrize("family", slow_except(DECODERS | ENCODER_DECODERS, *quick))

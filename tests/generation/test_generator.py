@@ -9,6 +9,7 @@ import transformers as tf
 
 import torchlower
 from tests.generation.models import VOCABULARY, families, inputs_for, texts, tiny
+from tests.helpers import slow
 from torchlower.generation.step import Step
 
 
@@ -277,10 +278,12 @@ def test_bad_calls_are_refused(pair):
     ("family", "quantize", "dtype", "bound"),
     [
         ("llama", "int4", torch.float32, 0.1),
-        pytest.param("llama", "int8", torch.bfloat16, 0.005, marks=pytest.mark.slow),
-        pytest.param("llama", None, torch.float16, 0.001, marks=pytest.mark.slow),
-        pytest.param("qwen3_moe", "int8", torch.float32, 0.005, marks=pytest.mark.slow),
-        pytest.param("gpt2", "int8", torch.float32, 0.005, marks=pytest.mark.slow),
+        *slow(
+            ("llama", "int8", torch.bfloat16, 0.005),
+            ("llama", None, torch.float16, 0.001),
+            ("qwen3_moe", "int8", torch.float32, 0.005),
+            ("gpt2", "int8", torch.float32, 0.005),
+        ),
     ],
 )
 def test_narrow_weights_stay_near_and_let_the_model_go(family, quantize, dtype, bound):

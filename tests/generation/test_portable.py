@@ -4,8 +4,7 @@ import transformers as tf
 
 import torchlower
 from tests.generation.models import inputs_for, texts, tiny
-
-slow = pytest.mark.slow
+from tests.helpers import slow
 
 
 def assert_follows(model, functions, inputs, *extra):
@@ -17,7 +16,7 @@ def assert_follows(model, functions, inputs, *extra):
     torch.testing.assert_close(logits, list(expected.logits), rtol=0, atol=3e-4)
 
 
-@pytest.mark.parametrize("target", ["stablehlo", *(pytest.param(x, marks=slow) for x in ("linalg", "torch"))])
+@pytest.mark.parametrize("target", ["stablehlo", *slow("linalg", "torch")])
 def test_a_module_takes_prompts_of_any_length(target, tmp_path):
     model = tiny("llama", num_hidden_layers=1)
     torchlower.lower(torchlower.generator(model), kwargs={"max_length": 12}, target=target, weights="external").save(
@@ -30,7 +29,7 @@ def test_a_module_takes_prompts_of_any_length(target, tmp_path):
         functions.decode(torch.tensor([[3]]))
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "target"),
     [
@@ -48,7 +47,7 @@ def test_a_module_for_an_example(family, target):
     )
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "t5"])
 def test_with_no_example_at_all(family):
     model = tiny(family)
@@ -59,7 +58,7 @@ def test_with_no_example_at_all(family):
     )
 
 
-@slow
+@pytest.mark.slow
 def test_quantized_weights_stay_narrow_in_the_text():
     model, prompt = tiny("llama"), texts(1, 6)["input_ids"]
     modules = [torchlower.lower(torchlower.generator(model, x), prompt, {"max_length": 8}) for x in (None, "int4")]
@@ -81,7 +80,7 @@ def test_examples_and_shapes_that_would_be_ignored_are_refused():
             call()
 
 
-@slow
+@pytest.mark.slow
 def test_a_source_that_is_longer_than_the_cache_is_refused():
     examples = texts(1, 4)["input_ids"], torch.zeros(1, 1, dtype=torch.int64)
     llm, shapes = torchlower.generator(tiny("t5", num_layers=1)), ({1: torch.export.Dim.AUTO}, None)
@@ -90,7 +89,7 @@ def test_a_source_that_is_longer_than_the_cache_is_refused():
         functions.prefill(texts(1, 9)["input_ids"], examples[1])
 
 
-@slow
+@pytest.mark.slow
 def test_decode_keeps_the_mask_of_padded_speech():
     sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "conv_channels": 16, "input_feat_per_channel": 8}
     model = tf.Speech2TextForConditionalGeneration(tf.Speech2TextConfig(vocab_size=50, init_std=0.15, **sizes)).eval()

@@ -6,7 +6,16 @@ import pytest
 
 import torchlower
 from examples.models import MODELS
-from tests.helpers import DEEP, assert_gradients_match, assert_matches, slow, tensors_in, text_runner
+from tests.helpers import (
+    DEEP,
+    ENGINES,
+    assert_gradients_match,
+    assert_matches,
+    slow,
+    slow_except,
+    tensors_in,
+    text_runner,
+)
 
 EXAMPLE_SIZES = {"resnet18": (2, 64, 96)}
 OTHER_SIZES = {"resnet18": [(1, 80, 64), (3, 97, 70), (2, 128, 65)]}
@@ -22,7 +31,7 @@ def example(name):
     return MODELS[name].inputs(*EXAMPLE_SIZES.get(name, (2, 9)))
 
 
-@pytest.mark.parametrize("engine", ["native", *slow("xla"), *slow("iree")])
+@pytest.mark.parametrize("engine", slow_except(ENGINES, "native"))
 @pytest.mark.parametrize("name", MODELS)
 def test_outputs(name, engine):
     model, inputs = load(name), example(name)
@@ -31,14 +40,14 @@ def test_outputs(name, engine):
     assert_matches(actual, expected, cancels=DEEP)
 
 
-@pytest.mark.parametrize("engine", ["native", *slow("xla"), *slow("iree")])
-@pytest.mark.parametrize("name", ["resnet18", "llama", *slow("minilm", "distilgpt2")])
+@pytest.mark.parametrize("engine", slow_except(ENGINES, "native"))
+@pytest.mark.parametrize("name", slow_except(MODELS, "resnet18", "llama"))
 def test_parameter_gradients(name, engine):
     assert_gradients_match(load(name), example(name), engine)
 
 
 @pytest.mark.parametrize("target", ["stablehlo", *slow("linalg")])
-@pytest.mark.parametrize("name", ["resnet18", *slow("minilm", "distilgpt2", "llama")])
+@pytest.mark.parametrize("name", slow_except(MODELS, "resnet18"))
 def test_one_dynamic_text_serves_every_size(name, target):
     model = load(name)
     module = torchlower.lower(model, (), example(name), target=target, dynamic_shapes=MODELS[name].dynamic_shapes)

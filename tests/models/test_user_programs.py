@@ -3,11 +3,11 @@ import copy
 import pytest
 import torch
 
-from tests.helpers import assert_matches, check_against_eager, gradients, slow
+from tests.helpers import ENGINES, assert_matches, check_against_eager, gradients, slow_except
 from tests.models.programs import PROGRAMS
 
 
-@pytest.mark.parametrize("engine", ["native", "xla", *slow("iree")])
+@pytest.mark.parametrize("engine", slow_except(ENGINES, "native", "xla"))
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_program_agrees_with_eager(name, engine):
     model, args, has_gradients, dynamic_shapes, other_args = PROGRAMS[name]()

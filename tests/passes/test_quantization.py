@@ -16,14 +16,13 @@ from torchao.testing.pt2e._xnnpack_quantizer import XNNPACKQuantizer, get_symmet
 
 import torchlower
 from examples.models import MODELS
+from tests.helpers import slow
 from tests.targets.tosa.harness import operators_in
 
 decomposed = torch.ops.quantized_decomposed
 ENGINES = {"tosa": "tosa", "stablehlo": "xla", "linalg": "iree"}
 every_target = pytest.mark.parametrize("target", ENGINES)
-with_slow_linalg = pytest.mark.parametrize(
-    "target", ["tosa", "stablehlo", pytest.param("linalg", marks=pytest.mark.slow)]
-)
+with_slow_linalg = pytest.mark.parametrize("target", ["tosa", "stablehlo", *slow("linalg")])
 
 
 class Function(nn.Module):

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import torchlower
-from tests.helpers import assert_matches, check_against_eager
+from tests.helpers import assert_matches, check_against_eager, slow
 from torchlower.frontends.pytorch.capture.recorder import outside_tracing
 from torchlower.runtime.compiled import CompiledFunction
 
@@ -106,9 +106,7 @@ def test_autograd_notices_that_state_was_overwritten():
         loss.backward()
 
 
-@pytest.mark.parametrize(
-    ("target", "weights"), [("stablehlo", "inline"), pytest.param("linalg", "external", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("target", "weights"), [("stablehlo", "inline"), *slow(("linalg", "external"))])
 def test_a_function_that_only_reads_sees_what_another_writes(target, weights, tmp_path):
     cache, row = Cache(), torch.randn(2, 1, 4)
     reference = copy.deepcopy(cache)

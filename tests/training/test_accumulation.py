@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn, optim
 
 import torchlower
-from tests.helpers import assert_matches
+from tests.helpers import assert_matches, slow
 from tests.training.test_training import Mixed, adamw, batch, mlp, sgd, squared_error
 
 
@@ -42,7 +42,7 @@ class Groups:
         assert_matches([[ours[i][key] for key in state] for i, state in theirs.items()], theirs)
 
 
-@pytest.mark.parametrize("engine", ["native", "xla", pytest.param("iree", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("engine", ["native", "xla", *slow("iree")])
 def test_clipping_a_schedule_and_a_short_last_group_take_two_programs(engine):
     def clip_values(model):
         nn.utils.clip_grad_value_(model.parameters(), 0.2)

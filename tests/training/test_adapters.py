@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 
 import torchlower
-from tests.helpers import DEEP, assert_matches
+from tests.helpers import DEEP, assert_matches, slow
 from torchlower.training import frozen
 
 
@@ -46,7 +46,7 @@ class Pair:
         return "packed once" in self.step.explain()
 
 
-@pytest.mark.parametrize("reentrant", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("reentrant", [False, *slow(True)])
 def test_lora_with_dropout_and_checkpoints_follows_eager(reentrant):
     """The twin is given the masks that the step drew."""
     masks = {}

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import torchlower
-from tests.helpers import assert_matches
+from tests.helpers import assert_matches, slow
 from torchlower.engines.native.runtime import executable
 
 
@@ -61,8 +61,8 @@ def memory_of_blocks(measure, reentrant):
     return measure(Blocks(reentrant), torch.randn(4096, 8))
 
 
-@pytest.mark.parametrize("reentrant", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("measure", [memory_of_step, pytest.param(memory_of_compiled, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("reentrant", [False, *slow(True)])
+@pytest.mark.parametrize("measure", [memory_of_step, *slow(memory_of_compiled)])
 def test_checkpoints_halve_the_memory(measure, reentrant):
     assert memory_of_blocks(measure, reentrant) < memory_of_blocks(measure, None) / 2
 
@@ -142,9 +142,7 @@ def test_an_index_inside_a_checkpoint_is_still_checked():
         step(torch.tensor([1, 4]))
 
 
-@pytest.mark.parametrize(
-    "target", ["stablehlo", *(pytest.param(t, marks=pytest.mark.slow) for t in ("linalg", "tosa"))]
-)
+@pytest.mark.parametrize("target", ["stablehlo", *slow("linalg", "tosa")])
 def test_the_lowered_step_repeats_its_mask(target):
     def loss_fn(model):
         kept = checkpoint(nn.functional.dropout, model[0] * 1, use_reentrant=False)

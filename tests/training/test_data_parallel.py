@@ -12,12 +12,13 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.nn.parallel import DistributedDataParallel
 
 import torchlower
+from tests.helpers import slow
 from tests.training.test_training import batch, sgd, squared_error
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
-@pytest.mark.parametrize("engine", ["native", pytest.param("xla", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("engine", ["native", *slow("xla")])
 def test_two_processes_train_as_the_eager_loop_does(engine, tmp_path):
     command = [sys.executable, "-m", "tests.training.data_parallel_worker"]
     options = {"env": {**os.environ, "GLOO_SOCKET_IFNAME": LOOPBACK}, "cwd": Path(__file__).parents[2]}

@@ -8,6 +8,7 @@ from torch import nn
 from torch.export import Dim
 
 import torchlower
+from tests.helpers import slow
 from tests.training.test_accumulation import Groups
 from tests.training.test_training import Twins, adamw, batch, mlp, sgd, squared_error
 
@@ -38,7 +39,7 @@ def padded_tokens(size, length):
     return {"input_ids": tokens, "attention_mask": mask.long(), "labels": tokens.masked_fill(~mask, -100)}
 
 
-@pytest.mark.parametrize("make_model", [llama, *(pytest.param(each, marks=pytest.mark.slow) for each in (gpt2, bert))])
+@pytest.mark.parametrize("make_model", [llama, *slow(gpt2, bert)])
 def test_a_language_model_with_masks_and_labels(make_model):
     shapes = ({name: {0: BATCH, 1: LENGTH} for name in ("input_ids", "attention_mask", "labels")},)
     twins = Twins(make_model(), sgd, lambda model, inputs: model(**inputs).loss, dynamic_shapes=shapes)
@@ -57,7 +58,7 @@ def test_a_convolutional_network_with_batch_norm():
     assert twins.step.compilations == 1
 
 
-@pytest.mark.parametrize("engine", ["native", *(pytest.param(x, marks=pytest.mark.slow) for x in ("xla", "iree"))])
+@pytest.mark.parametrize("engine", ["native", *slow("xla", "iree")])
 def test_with_accumulation_and_a_first_batch_of_one(engine):
     groups = Groups(mlp(), adamw, accumulate=2, dynamic_shapes=ROWS, engine=engine)
     groups.train(batch(1), batch(4))

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import torchlower
-from tests.helpers import DEEP, assert_gradients_match, assert_matches
+from tests.helpers import DEEP, assert_gradients_match, assert_matches, slow
 from torchlower.driver.frontend import capture, to_function
 
 SIZES = {
@@ -32,7 +32,7 @@ def qwen():
     return transformers.Qwen2MoeForCausalLM(config)
 
 
-MODELS = [mixtral, pytest.param(qwen, marks=pytest.mark.slow)]
+MODELS = [mixtral, *slow(qwen)]
 
 
 @pytest.mark.parametrize("make", MODELS)
@@ -62,7 +62,7 @@ def test_torch_compile_gives_eagers_gradients(make):
 
 @pytest.mark.parametrize(
     ("engine", "dynamic"),
-    [("native", False), ("native", True), *(pytest.param(e, False, marks=pytest.mark.slow) for e in ("xla", "iree"))],
+    [("native", False), ("native", True), *slow(("xla", False), ("iree", False))],
 )
 def test_groups_of_any_size_stay_apart(engine, dynamic):
     import transformers.integrations.moe  # noqa: F401  (it defines the operator)

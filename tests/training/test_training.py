@@ -10,7 +10,7 @@ from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
 import torchlower
-from tests.helpers import assert_matches
+from tests.helpers import assert_matches, slow, slow_except
 from torchlower.engines.xla import host
 
 
@@ -83,7 +83,7 @@ OPTIMIZERS = {
 RARE = ("adadelta", "adamax", "nadam", "radam", "asgd")
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n in RARE)) for n in OPTIMIZERS])
+@pytest.mark.parametrize("name", slow_except(OPTIMIZERS, *OPTIMIZERS.keys() - RARE))
 def test_optimizer_agrees_with_eager(name):
     twins = Twins(nn.Linear(4, 3), lambda model: OPTIMIZERS[name](model.parameters()))
     for _ in range(7):
@@ -428,7 +428,7 @@ def test_interruptions_and_engine_failures(monkeypatch, ctrl_c_raises):
     twins.train(*batch())
 
 
-@pytest.mark.parametrize("target", ["stablehlo", pytest.param("linalg", marks=pytest.mark.slow), "tosa"])
+@pytest.mark.parametrize("target", ["stablehlo", *slow("linalg"), "tosa"])
 def test_the_lowered_step_trains(target):
     twins = Twins(mlp(), adamw)
     twins.train(*batch())

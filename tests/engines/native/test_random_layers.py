@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 import torchlower
+from tests.helpers import slow
 
 SIZES = [1, 1, 2, 3, 5, 6, 7, 8, 9, 13, 16, 17, 33, 48, 49, 64, 70]
 
@@ -57,7 +58,7 @@ def feed_forward(draw):
 
 
 @pytest.mark.parametrize("make", [attention, convolution, residual_block, feed_forward])
-@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(x, marks=pytest.mark.slow) for x in range(3, 80))])
+@pytest.mark.parametrize("seed", [*range(3), *slow(*range(3, 80))])
 def test_a_step_of_descent_agrees_with_eager(make, seed):
     torch.manual_seed(seed)
     function, shapes = make(random.Random(seed))

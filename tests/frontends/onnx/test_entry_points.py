@@ -11,7 +11,7 @@ from torch.export import Dim
 
 import torchlower
 from tests.frontends.onnx.models import assert_agrees, classifier, expected, halving, model
-from tests.helpers import assert_matches
+from tests.helpers import assert_matches, slow
 from torchlower.cli.main import main
 
 IMAGES = [(torch.randn(batch, 3, 6, 6),) for batch in (1, 5)]
@@ -76,7 +76,7 @@ def test_a_dynamic_size_of_one_is_broadcast():
         compiled(torch.randn(2, 3), torch.randn(4, 3))
 
 
-@pytest.mark.parametrize("engine", ["native", "xla", pytest.param("iree", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("engine", ["native", "xla", *slow("iree")])
 def test_loops_branches_and_local_functions(engine):
     assert_agrees(halving(), (torch.tensor([40.0, 30, 35]),), (torch.tensor([0.5, -9]),), engine=engine)
 

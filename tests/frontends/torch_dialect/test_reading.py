@@ -9,15 +9,15 @@ from torch.export import Dim
 import torchlower
 from tests.frontends.torch_dialect.peers import TO_STABLEHLO, as_module, read_back
 from tests.frontends.torch_dialect.programs import CASES
-from tests.helpers import assert_matches, slow, tensors_in
+from tests.helpers import assert_matches, slow, slow_except, tensors_in
 from torchlower.compiler_utils import run_pipeline_with_repro_report
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*LeafSpec", "ignore:.*boxed arguments")
 QUICK = ("views", "scalars", "indexing", "branches", "loop", "items")
 
 
-@pytest.mark.parametrize("target", [pytest.param("raw", marks=pytest.mark.slow), "torch"])
-@pytest.mark.parametrize("name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in CASES])
+@pytest.mark.parametrize("target", [*slow("raw"), "torch"])
+@pytest.mark.parametrize("name", slow_except(CASES, *QUICK))
 def test_our_own_text(name, target):
     case = CASES[name]
     written = torchlower.lower(case.function, case.inputs(6), target=target, dynamic_shapes=case.dynamic_shapes())

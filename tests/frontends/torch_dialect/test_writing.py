@@ -12,12 +12,12 @@ from torch.export import Dim
 import torchlower
 from tests.frontends.torch_dialect.peers import as_module, assert_meets_contract, in_torch_mlir, operators_in
 from tests.frontends.torch_dialect.programs import CASES
-from tests.helpers import assert_matches, text_runner
+from tests.helpers import assert_matches, slow, text_runner
 from torchlower import fx
 from torchlower.frontends.torch_dialect.vocabulary import registered_operators
 
 
-@pytest.mark.parametrize("dynamic", [pytest.param(False, marks=pytest.mark.slow), True], ids=["static", "dynamic"])
+@pytest.mark.parametrize("dynamic", [*slow(False), True], ids=["static", "dynamic"])
 @pytest.mark.parametrize("name", CASES)
 def test_program_verifies_and_runs(name, dynamic):
     case = CASES[name]

@@ -9,7 +9,7 @@ from torch.export import Dim
 from torch.nn import functional
 
 import torchlower
-from tests.helpers import assert_matches
+from tests.helpers import assert_matches, slow
 from tests.passes.test_quantization import Function, assert_within_a_step, decomposed, dq, int8, layers, q8, quantized
 
 
@@ -27,7 +27,7 @@ def on_iree(module, *args):
     return [torch.tensor(result.to_host()) for result in results]
 
 
-@pytest.mark.parametrize("engine", ["xla", pytest.param("iree", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("engine", ["xla", *slow("iree")])
 def test_each_layer_is_within_one_step(engine):
     contractions, others = layers()
     model = Function(lambda a, b: [layer(a, b) for layer in contractions + others])

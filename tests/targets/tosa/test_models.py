@@ -11,13 +11,13 @@ from torch._dynamo.backends.common import aot_autograd
 
 import torchlower
 from examples.models import MODELS
-from tests.helpers import assert_matches, check_against_eager, gradients
+from tests.helpers import assert_matches, check_against_eager, gradients, slow
 from tests.models.programs import PROGRAMS
 from tests.targets.tosa.harness import operators_in
 from torchlower import fx
 from torchlower.compiler_utils import OutputType
 
-ENGINES = ["tosa", pytest.param("iree", marks=pytest.mark.slow)]
+ENGINES = ["tosa", *slow("iree")]
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.export import Dim
 
 import torchlower
-from tests.helpers import assert_matches
+from tests.helpers import assert_matches, slow_except
 
 ENGINE = "interpreter"
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
@@ -45,12 +45,9 @@ FORMS = {
     "inside a function": lambda model, x, _: calling(torch.jit.script(model)),
     "inside a module": lambda model, x, _: nn.Sequential(torch.jit.script(model)),
 }
-QUICK = ("loaded",)
 
 
-@pytest.mark.parametrize(
-    "form", [form if form in QUICK else pytest.param(form, marks=pytest.mark.slow) for form in FORMS]
-)
+@pytest.mark.parametrize("form", slow_except(FORMS, "loaded"))
 def test_module_lowers_for_any_batch_size(form, tmp_path):
     model, x = Network().eval(), torch.randn(5, 1, 6, 6)
     script = FORMS[form](model, x[:3], tmp_path)

@@ -10,6 +10,7 @@ from torch.export import Dim
 from torch.fx.experimental import _config as symbolic_shapes
 
 import torchlower
+from tests.helpers import slow
 
 EXAMPLE = (5, 7, 6)
 OTHER_SIZES = [(1, 1), (2, 9), (8, 3)]
@@ -98,7 +99,7 @@ def check(engine, program, dynamic):
 
 
 @pytest.mark.parametrize("engine", ["xla", "iree"])
-@pytest.mark.parametrize("examples", [6, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [6, *slow(100)])
 def test_chains_match_eager(engine, examples):
     @settings(max_examples=examples, phases=[Phase.generate])
     @given(programs, dynamic_axes)

@@ -8,7 +8,7 @@ from torch._higher_order_ops.map import map as map_rows
 from torch.export import Dim
 
 import torchlower
-from tests.helpers import assert_matches, check_against_eager, gradients
+from tests.helpers import assert_matches, check_against_eager, gradients, slow
 
 ENGINES = pytest.mark.parametrize("engine", ["xla", "iree"])
 
@@ -59,8 +59,8 @@ class Nested(Weighted):
         return scan(lambda total, x: (total + x.sum(), map_rows(row, x)), xs.new_zeros(()), xs)
 
 
-@pytest.mark.parametrize("engine", ["xla", pytest.param("iree", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("kind", [Recurrent, pytest.param(Nested, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("engine", ["xla", *slow("iree")])
+@pytest.mark.parametrize("kind", [Recurrent, *slow(Nested)])
 def test_loops_with_captured_weights_and_dynamic_shapes(kind, engine):
     shapes = ({0: Dim("length", min=1), 1: Dim("batch", min=1)},)
     others = (torch.randn(6, 5, 3),), (torch.randn(1, 2, 3),)
@@ -87,7 +87,7 @@ def summed(model, xs):
         (Mapped, "xla"),
         (Branching, "xla"),
         (Counting, "xla"),
-        pytest.param(Recurrent, "iree", marks=pytest.mark.slow),
+        *slow((Recurrent, "iree")),
         (Converging, "iree"),
     ],
 )
@@ -99,7 +99,7 @@ def test_gradients_in_a_training_step(kind, engine):
     assert_matches([old - new for old, new in zip(before, model.parameters(), strict=True)], expected)
 
 
-@pytest.mark.parametrize("kind", [Recurrent, pytest.param(Counting, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", [Recurrent, *slow(Counting)])
 def test_gradients_under_torch_compile(kind):
     model, xs = kind(), torch.randn(4, 2, 3, requires_grad=True)
     compiled = torch.compile(model, backend="torchlower", fullgraph=True)

@@ -5,7 +5,7 @@ import torch
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
 import torchlower
-from tests.helpers import assert_matches
+from tests.helpers import assert_matches, slow
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 
@@ -37,9 +37,7 @@ def test_the_torch_dialect_gets_it_in_parts():
     assert_matches(module.compile(engine="iree")(*args), model(*args))
 
 
-@pytest.mark.parametrize(
-    "route", ["compile", *(pytest.param(route, marks=pytest.mark.slow) for route in ("torch.compile", "torch"))]
-)
+@pytest.mark.parametrize("route", ["compile", *slow("torch.compile", "torch")])
 def test_it_needs_no_block_mask(route):
     def attend(q, k, v):
         return flex_attention(q, k, v, lambda score, b, h, query, key: score - (query - key).abs()) + flex_attention(

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import torchlower
+from tests.helpers import slow
 
 TYPES = [getattr(torch, f"float8_{name}") for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")]
 EDGES = [
@@ -31,7 +32,7 @@ EDGES = [
 ]
 
 
-@pytest.mark.parametrize("engine", ["interpreter", "xla", pytest.param("iree", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("engine", ["interpreter", "xla", *slow("iree")])
 def test_conversions_are_exact(engine):
     def convert(x, *narrow):
         return [x.to(dtype) for dtype in TYPES], [y.float() for y in narrow], [x.to(dtype).float() for dtype in TYPES]

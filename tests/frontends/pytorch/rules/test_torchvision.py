@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import torchlower
-from tests.helpers import DEEP, assert_matches, gradients
+from tests.helpers import DEEP, assert_matches, gradients, slow
 
 torchvision = pytest.importorskip("torchvision")
 vision = torchvision.ops
-ENGINES = ["native", *(pytest.param(name, marks=pytest.mark.slow) for name in ("interpreter", "xla", "iree"))]
+ENGINES = ["native", *slow("interpreter", "xla", "iree")]
 
 
 def random_boxes(count, extent, low=0.0):
