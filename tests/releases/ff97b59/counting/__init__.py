@@ -1,0 +1,5 @@
+"""A model that torchlower built."""
+
+from .counting import ArgumentError, LoadError, Model, load
+
+__all__ = ["ArgumentError", "LoadError", "Model", "load"]
